@@ -1,0 +1,31 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Extra requirements, such as PINS="jax==0.10.2", and arguments, such as ARGS="--data DIR".
+PINS ?=
+ARGS ?=
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: demo test lint bench
+
+demo: $(READY)
+	$(BIN)/python -m examples.digits $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(PINS)
+	touch $@

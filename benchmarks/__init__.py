@@ -1,0 +1,1 @@
+"""Measurements of gradtx beside its peers. Run each with `python -m benchmarks.<name>`."""

@@ -1,0 +1,54 @@
+"""Interleaved timing, and the words that say where it was done."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+
+import jax
+import numpy as np
+
+
+def interleaved(
+    runs: Mapping[str, Callable[[], object]], rounds: int, at_least: float = 0.05
+) -> dict[str, np.ndarray]:
+    """Seconds for a call of each run, in each round. Taking turns spreads any noise over all."""
+
+    def seconds(run: Callable[[], object], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            jax.block_until_ready(run())
+        return (time.perf_counter() - start) / calls
+
+    calls = {}
+    for name, run in runs.items():
+        seconds(run, 2)
+        calls[name] = int(at_least / seconds(run, 1)) + 1
+    names = list(runs)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        for name in names if number % 2 else reversed(names):
+            time.sleep(0.02)  # lets the last library's worker threads stop spinning
+            times[name].append(seconds(runs[name], calls[name]))
+    return {name: np.array(values) for name, values in times.items()}
+
+
+def summary(values: np.ndarray) -> list[float]:
+    """The lower quartile, the median and the upper quartile."""
+    return np.percentile(values, [25, 50, 75]).tolist()
+
+
+def ratio_text(quartiles: list[float]) -> str:
+    return "{1:.2f} ({0:.2f}–{2:.2f})".format(*quartiles)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def machine(*packages: str) -> str:
+    device = jax.devices()[0]
+    cores = f"{os.cpu_count()} {platform.machine()} CPU cores"
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "optax", *packages))
+    return f"{cores if device.platform == 'cpu' else device.device_kind}; {versions}"

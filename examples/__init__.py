@@ -1,0 +1,1 @@
+"""Runnable examples. Start each with `python -m examples.<name>`."""

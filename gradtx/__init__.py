@@ -1,0 +1,110 @@
+"""JAX optimizers for large-batch, data-parallel training."""
+
+from gradtx.combinators.accumulation import accumulate
+from gradtx.combinators.applying import apply_updates
+from gradtx.combinators.chaining import chain, freeze
+from gradtx.combinators.masking import masked, partition
+from gradtx.core.leaf import Leaf
+from gradtx.core.norms import global_norm
+from gradtx.core.paths import leaf_paths
+from gradtx.core.rule import per_leaf
+from gradtx.core.selection import vectors
+from gradtx.instruments.metrics import metrics
+from gradtx.optimizers.adaptive import adagrad, adam, adamw, rmsprop
+from gradtx.optimizers.descent import nesterov, sgd
+from gradtx.optimizers.layerwise import lamb, lars
+from gradtx.parallel.batches import minibatches
+from gradtx.parallel.checkpoints import restore, save
+from gradtx.parallel.gradients import value_and_grad
+from gradtx.parallel.replication import replicate, split_batch, unreplicate
+from gradtx.parallel.sharded_optimizer import shard_optimizer, state_specs
+from gradtx.parallel.train_state import TrainState
+from gradtx.parallel.trainer import DataParallel, data_parallel
+from gradtx.schedules.cosine import cosine_decay_schedule, warmup_cosine_decay_schedule
+from gradtx.schedules.cyclic import cosine_onecycle_schedule, cyclic_schedule, sgdr_schedule
+from gradtx.schedules.exponential import (
+    exponential_decay,
+    piecewise_constant_schedule,
+    step_decay_schedule,
+)
+from gradtx.schedules.joining import join_schedules, warmup_constant_schedule, with_warmup
+from gradtx.schedules.polynomial import (
+    constant_schedule,
+    inverse_power_schedule,
+    linear_schedule,
+    polynomial_schedule,
+)
+from gradtx.transforms.adagrad import scale_by_rss
+from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.clipping import clip, clip_by_global_norm
+from gradtx.transforms.look_ahead import nesterov_weights
+from gradtx.transforms.master_weights import keep_master_weights
+from gradtx.transforms.momentum import ema, trace
+from gradtx.transforms.rms import scale_by_rms
+from gradtx.transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
+from gradtx.transforms.trust_ratio import scale_by_trust_ratio
+from gradtx.transforms.weight_decay import add_decayed_weights
+
+__all__ = [
+    "DataParallel",
+    "Leaf",
+    "TrainState",
+    "accumulate",
+    "adagrad",
+    "adam",
+    "adamw",
+    "add_decayed_weights",
+    "apply_updates",
+    "chain",
+    "clip",
+    "clip_by_global_norm",
+    "constant_schedule",
+    "cosine_decay_schedule",
+    "cosine_onecycle_schedule",
+    "cyclic_schedule",
+    "data_parallel",
+    "ema",
+    "exponential_decay",
+    "freeze",
+    "global_norm",
+    "inverse_power_schedule",
+    "join_schedules",
+    "keep_master_weights",
+    "lamb",
+    "lars",
+    "leaf_paths",
+    "linear_schedule",
+    "masked",
+    "metrics",
+    "minibatches",
+    "nesterov",
+    "nesterov_weights",
+    "partition",
+    "per_leaf",
+    "piecewise_constant_schedule",
+    "polynomial_schedule",
+    "replicate",
+    "restore",
+    "rmsprop",
+    "save",
+    "scale",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "scale_by_rms",
+    "scale_by_rss",
+    "scale_by_schedule",
+    "scale_by_trust_ratio",
+    "sgd",
+    "sgdr_schedule",
+    "shard_optimizer",
+    "split_batch",
+    "state_specs",
+    "step_decay_schedule",
+    "trace",
+    "unreplicate",
+    "value_and_grad",
+    "vectors",
+    "warmup_constant_schedule",
+    "warmup_cosine_decay_schedule",
+    "with_warmup",
+]

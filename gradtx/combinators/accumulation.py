@@ -1,0 +1,98 @@
+"""Gradient accumulation for loops that feed one microbatch a call."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.combinators.conditional import run_if
+from gradtx.core import checks
+from gradtx.core.flow import Flow
+from gradtx.core.numerics import increment, weighted, zero_count
+from gradtx.core.paths import FlatTree
+from gradtx.core.protocol import AnyTransform, PyTree, Transform
+from gradtx.core.rule import moment_at
+from gradtx.core.scope import Scope
+from gradtx.core.stage import Pending, Stage, as_stage, as_transform
+
+
+class AccumulateState(NamedTuple):
+    """`mini_step` counts the calls of this window, and `gradient_step` the finished windows."""
+
+    mini_step: jax.Array
+    gradient_step: jax.Array
+    total_weight: jax.Array
+    grad_sum: PyTree
+    inner_state: Any
+
+
+class _Accumulate(Stage):
+    def __init__(self, inner: Stage, every: Any) -> None:
+        self._inner = inner
+        self._every = every
+
+    def children(self) -> tuple[Stage, ...]:
+        return (self._inner,)
+
+    def init(self, scope: Scope) -> AccumulateState:
+        sums, no_weight = scope.map(jnp.zeros_like), jnp.zeros((), jnp.float32)
+        return AccumulateState(zero_count(), zero_count(), no_weight, sums, self._inner.init(scope))
+
+    def run(self, flow: Flow, scope: Scope, state: AccumulateState) -> Pending:
+        weight = jnp.asarray(flow.keywords.get("weight", 1), jnp.float32)
+        if weight.shape != ():
+            raise ValueError(f"accumulate: weight must be one number, not shape {weight.shape}.")
+        every = self._every(state.gradient_step) if callable(self._every) else self._every
+        full = state.mini_step + 1 >= jnp.asarray(every, jnp.int32)
+        total_weight = state.total_weight + weight
+        stored = FlatTree(state.grad_sum)
+        sums = {
+            index: _add(moment_at("accumulate", flow, index, stored), grad, weight)
+            for index, grad in flow.values(scope).items()
+        }
+
+        def window() -> Flow:
+            means = flow.fork({i: s / total_weight.astype(s.dtype) for i, s in sums.items()})
+            means.keywords.pop("weight", None)
+            return means
+
+        due = full & (total_weight != 0)
+        inner_state = run_if(due, self._inner, flow, scope, state.inner_state, window)
+        # Cleared by choice and not by multiplying, so that a NaN cannot outlive its window.
+        cleared = {scope.tree.keys[i]: jnp.where(full, 0, total) for i, total in sums.items()}
+        return lambda: AccumulateState(
+            mini_step=jnp.where(full, 0, state.mini_step + 1),
+            gradient_step=jnp.where(due, increment(state.gradient_step), state.gradient_step),
+            total_weight=jnp.where(full, 0, total_weight),
+            grad_sum=stored.replace(cleared),
+            inner_state=inner_state,
+        )
+
+
+@jax.jit
+def _add(total: jax.Array, grad: jax.Array, weight: jax.Array) -> jax.Array:
+    return total + weighted(grad, weight).astype(total.dtype)
+
+
+@checks.names_errors
+def accumulate(tx: AnyTransform, every: int | Callable[[jax.Array], Any]) -> Transform:
+    """Run `tx` once in `every` calls, on the mean of their gradients. Other calls update nothing.
+
+    Schedules inside `tx` count real updates. If the calls differ in size, pass each one's rows or
+    tokens as `update(..., weight=n)`; a call of weight 0 adds nothing. Where the whole batch is at
+    hand, `value_and_grad(microbatches=...)` is faster: it reduces over devices only once.
+
+    Args:
+        tx: Any transform.
+        every: The calls in a window, or a function of the number of updates so far.
+
+    >>> tx = gradtx.accumulate(gradtx.sgd(1.0), every=2)
+    >>> first, state = tx.update(4.0, tx.init(0.0), weight=1)
+    >>> second, state = tx.update(0.0, state, weight=3)
+    >>> float(first), float(second)
+    (0.0, -1.0)
+    """
+    if not callable(every) and not checks.is_traced(every):
+        every = checks.count("every", every)
+    return as_transform(_Accumulate(as_stage("tx", tx), every))

@@ -1,0 +1,58 @@
+"""Running an inner transform on some steps only."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.checks import is_traced
+from gradtx.core.flow import Flow
+from gradtx.core.layout import as_varying
+from gradtx.core.scope import Scope
+from gradtx.core.stage import Stage
+
+
+def run_if(
+    due: jax.Array, inner: Stage, flow: Flow, scope: Scope, state: Any, fork: Callable[[], Flow]
+) -> Any:
+    """If `due`, run `inner` on the flow that `fork` makes. Otherwise change nothing.
+
+    The updates, which are zeros if it is not due, go into `flow`. Returns the inner state.
+    """
+    results: list[Any] = []
+
+    def run() -> Any:
+        own = fork()
+        pending = inner.run(own, scope, state)
+        updates = own.finish(scope)
+        # Foreign transforms may widen their moments on the first step, which a branch must not.
+        new_state = jax.tree.map(
+            lambda new, old: new.astype(jnp.result_type(old)), pending(), state
+        )
+        results.append(jax.tree.map(jax.typeof, (updates, new_state)))
+        return updates, new_state
+
+    def rest() -> Any:
+        if not results:
+            jax.eval_shape(run)
+        update_types, state_types = results[0]
+        zeros = {index: _zeros(described) for index, described in update_types.items()}
+        return zeros, jax.tree.map(_varying_like, state, state_types)
+
+    # Outside `jit`, `cond` would compile both branches anew on every call.
+    updates, state = jax.lax.cond(due, run, rest) if is_traced(due) else run() if due else rest()
+    for index, update in updates.items():
+        flow.put(index, update)
+    return state
+
+
+def _zeros(described: Any) -> jax.Array:
+    sharding = described.sharding if described.sharding.mesh.explicit_axes else None
+    return _varying_like(
+        jnp.zeros(described.shape, described.dtype, out_sharding=sharding), described
+    )
+
+
+def _varying_like(value: Any, described: Any) -> jax.Array:
+    return as_varying(jnp.asarray(value), tuple(described.manual_axis_type.varying))

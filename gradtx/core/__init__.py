@@ -1,0 +1,1 @@
+"""The protocol, per-leaf rules, and the code that lifts rules to trees."""

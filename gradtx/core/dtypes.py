@@ -1,0 +1,56 @@
+"""Which leaves are trained, and in what precision."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_array(value: Any) -> bool:
+    """Whether JAX takes `value` as an array, or as the description of one."""
+    return isinstance(value, int | float | complex) or (
+        hasattr(value, "shape") and hasattr(value, "dtype")
+    )
+
+
+def is_trainable(value: Any) -> bool:
+    """Floating and complex arrays are trained. Integers, keys and other objects are not."""
+    return is_array(value) and jnp.issubdtype(jnp.result_type(value), jnp.inexact)
+
+
+def is_narrow(value: Any) -> bool:
+    """Whether `value` is a floating array with fewer bits than float32."""
+    return is_trainable(value) and jnp.result_type(value).itemsize < 4
+
+
+def wide_dtype(value: Any) -> np.dtype:
+    """The dtype in which to compute with `value`: its own, but at least float32."""
+    dtype = jnp.result_type(value)
+    return dtype if is_trainable(value) and dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def widen(value: Any) -> jax.Array:
+    """`value` in at least float32."""
+    return jnp.asarray(value, wide_dtype(value))
+
+
+def widen_tree(tree: Any) -> Any:
+    """`tree` with its narrow leaves in float32, and all others as they are."""
+    return jax.tree.map(lambda leaf: widen(leaf) if is_narrow(leaf) else leaf, tree)
+
+
+def real_dtype(dtype: Any) -> np.dtype:
+    """The dtype of the magnitude of a floating or complex dtype."""
+    return jnp.finfo(dtype).dtype
+
+
+def common_dtype(*values: Any) -> np.dtype:
+    """The dtype that holds all of `values`, also where the user has asked for strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*values)
+
+
+def as_float(value: Any) -> jax.Array:
+    """A scalar in float32, or in float64 where JAX has that enabled."""
+    return jnp.asarray(value, jnp.result_type(float))

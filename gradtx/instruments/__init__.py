@@ -1,0 +1,1 @@
+"""Instruments that report on an optimizer."""

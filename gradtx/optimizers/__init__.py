@@ -1,0 +1,1 @@
+"""Ready-made optimizers: short chains, and nothing else."""

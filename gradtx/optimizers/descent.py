@@ -1,0 +1,86 @@
+"""Gradient descent, with or without momentum."""
+
+from typing import Any
+
+from gradtx.combinators.chaining import chain
+from gradtx.core import checks
+from gradtx.core.protocol import Scalar, ScalarOrSchedule, Transform
+from gradtx.core.selection import Choice
+from gradtx.transforms.look_ahead import look_ahead
+from gradtx.transforms.master_weights import keep_master_weights
+from gradtx.transforms.momentum import trace
+from gradtx.transforms.scaling import identity, scale_by_learning_rate
+from gradtx.transforms.weight_decay import add_decayed_weights
+
+
+def descend(learning_rate: ScalarOrSchedule) -> Transform:
+    """An optimizer's rate. Unlike the bare transform it refuses None, which would ascend."""
+    return scale_by_learning_rate(checks.rate("learning_rate", learning_rate))
+
+
+def optional_momentum(momentum: Scalar | None, *args: Any, **kwargs: Any) -> Transform:
+    if momentum is None:
+        return identity()
+    return trace(checks.fraction("momentum", momentum), *args, **kwargs)
+
+
+@checks.names_errors
+def sgd(
+    learning_rate: ScalarOrSchedule,
+    momentum: Scalar | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: Any = None,
+    *,
+    dampening: Scalar | None = None,
+    weight_decay: ScalarOrSchedule | None = None,
+    exclude: Choice = None,
+    stacked: Choice = None,
+) -> Transform:
+    """Stochastic gradient descent: `d = g + λw`, `b ← βb + d`, `w ← w − ηb`.
+
+    Args:
+        learning_rate: `η`, or a schedule for it.
+        momentum: `β`. With None there is no buffer, and `w ← w − ηd`.
+        nesterov: Whether `w ← w − η(d + βb)` instead.
+        accumulator_dtype: How to store `b`; by default in at least float32.
+        dampening: As in PyTorch: after the first step, `b ← βb + (1 − dampening)d`.
+        weight_decay: `λ`, as in PyTorch: it passes through the momentum.
+        exclude: Leaves not to decay.
+        stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
+
+    >>> tx = gradtx.sgd(0.25, momentum=0.9)
+    >>> float(tx.update(2.0, tx.init(0.0))[0])
+    -0.5
+    """
+    checks.require(
+        exclude is None or weight_decay is not None,
+        "exclude only spares leaves from weight_decay, which is not set. "
+        "To stop leaves from training, chain gradtx.freeze.",
+    )
+    decay = []
+    if weight_decay is not None:
+        decay = [add_decayed_weights(weight_decay, exclude=exclude, stacked=stacked)]
+    return chain(
+        *decay,
+        optional_momentum(momentum, nesterov, accumulator_dtype, dampening=dampening),
+        descend(learning_rate),
+        keep_master_weights(),
+    )
+
+
+@checks.names_errors
+def nesterov(learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9) -> Transform:
+    """Nesterov's look-ahead method: `v ← βv + η∇f(w − βv)`, `w ← w − v`.
+
+    The parameters are the look-ahead point `w − βv`, so take gradients at them as usual, and read
+    `w` with `nesterov_weights`. This equals `sgd(nesterov=True)` until the rate changes.
+
+    Args:
+        learning_rate: `η`, or a schedule for it.
+        momentum: `β`.
+
+    >>> tx = gradtx.nesterov(0.5, momentum=0.5)
+    >>> float(tx.update(1.0, tx.init(0.0))[0])
+    -0.75
+    """
+    return chain(descend(learning_rate), look_ahead(momentum), keep_master_weights())

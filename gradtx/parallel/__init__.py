@@ -1,0 +1,1 @@
+"""Gradients across devices, state sharding, the training step and checkpoints."""

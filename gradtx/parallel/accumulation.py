@@ -1,0 +1,178 @@
+"""The exact weighted mean loss and gradient, over microbatches and mapped axes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.dtypes import is_array, is_trainable, wide_dtype, widen
+from gradtx.core.layout import Axes, as_varying
+from gradtx.core.numerics import divide_or
+from gradtx.core.protocol import PyTree
+from gradtx.parallel.batches import check_divides, count_rows
+from gradtx.parallel.objective import Objective, fold_keys, with_keys_of
+from gradtx.parallel.outputs import Outputs, combine, sort_outputs
+
+
+class Inputs(NamedTuple):
+    """What a loss is taken of, apart from the batch."""
+
+    params: PyTree
+    model_state: PyTree = None
+    key: jax.Array | None = None
+    loss_scale: jax.Array | None = None
+
+
+class Means(NamedTuple):
+    """The whole batch's results. `grads` has the trained leaves only, as a list."""
+
+    loss: Any
+    grads: list[Any]
+    aux: Outputs
+    model_state: PyTree
+
+
+def trained_leaves(params: PyTree) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(params) if is_trainable(leaf)]
+
+
+def with_trained_leaves(
+    params: PyTree, leaves: list[Any], other: Callable[[Any], Any] = lambda leaf: leaf
+) -> PyTree:
+    """`params` with `leaves` in place of the trained ones, and `other(leaf)` for the rest."""
+    given = iter(leaves)
+    return jax.tree.map(lambda leaf: next(given) if is_trainable(leaf) else other(leaf), params)
+
+
+def gradient_tree(params: PyTree, grads: list[jax.Array]) -> PyTree:
+    """`grads` as a tree like `params`, with zeros for integer leaves and None for non-arrays."""
+    return with_trained_leaves(
+        params,
+        grads,
+        lambda leaf: jnp.zeros(jnp.shape(leaf), jnp.int32) if is_array(leaf) else None,
+    )
+
+
+def mean_over_parts(
+    objective: Objective,
+    inputs: Inputs,
+    batch: PyTree,
+    axes: Axes = (),
+    reduce: Callable[[list[jax.Array]], list[jax.Array]] | None = None,
+) -> Means:
+    """Take the gradient one microbatch at a time, then reduce it over `axes` once.
+
+    Args:
+        objective: The loss.
+        inputs: Its inputs, which are the same on every device.
+        batch: This device's rows.
+        axes: The mapped axes over which the batch is split.
+        reduce: Sums the gradient over `axes`, in place of `psum`.
+    """
+    count = objective.microbatches
+    devices = jax.lax.axis_size(axes) if axes else 1
+    rows = count_rows(objective.caller, batch)
+    check_divides(objective.caller, rows * devices, devices, count)
+    # Microbatch m takes rows m, m + count, ...: the same rows however many devices share them.
+    parts = jax.tree.map(lambda x: jnp.swapaxes(_reshape(x, rows // count, count), 0, 1), batch)
+    weights = _relative_weights(objective, parts, rows // count, axes)
+    # Made varying, the parameters get this device's own gradient, and not a sum at every use.
+    trained = [as_varying(jnp.asarray(leaf), axes) for leaf in trained_leaves(inputs.params)]
+    first_part = count * jax.lax.axis_index(axes) if axes else 0
+
+    def add_part(carry: Any, part: Any) -> tuple[Any, Any]:
+        (totals, model_state), (batch, weight, number) = carry, part
+        own = inputs._replace(model_state=model_state)
+        grads, outputs, model_state = _part(objective, own, trained, batch, weight, number)
+        if totals is not None:
+            grads = [total + grad for total, grad in zip(totals, grads, strict=True)]
+        return (grads, model_state), outputs
+
+    each = (parts, weights, first_part + jnp.arange(count, dtype=jnp.int32))
+    if count == 1:
+        carry, outputs = add_part((None, inputs.model_state), jax.tree.map(lambda x: x[0], each))
+        outputs = jax.tree.map(lambda x: x[None], outputs)
+    else:
+        zeros = [jnp.zeros_like(leaf, wide_dtype(leaf)) for leaf in trained]
+        carry, outputs = jax.lax.scan(add_part, (zeros, inputs.model_state), each)
+    (grads, model_state), (losses, aux) = carry, outputs
+
+    if axes:
+        grads = reduce(grads) if reduce else jax.lax.psum(grads, axes)
+    shares = weights / (count * devices)
+    factor = 1 / (count * devices * (1 if inputs.loss_scale is None else inputs.loss_scale))
+    loss, shared = combine((losses, aux.shared), shares, axes)
+    per_row = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1).reshape(rows, *x.shape[2:]), aux.per_row)
+    if axes and model_state is not None:
+        model_state = _merged(inputs.model_state, model_state, shares.sum(), axes)
+    grads = [grad * jnp.asarray(factor, grad.dtype) for grad in grads]
+    return Means(loss, grads, Outputs(shared, per_row), model_state)
+
+
+def _reshape(x: Any, *leading: int) -> jax.Array:
+    return jnp.reshape(x, (*leading, *x.shape[1:]))
+
+
+def _relative_weights(objective: Objective, parts: PyTree, rows: int, axes: Axes) -> jax.Array:
+    """Each part's weight over the mean weight of all parts.
+
+    The weights scale the loss and not its gradient, so that they also reach what a collective in
+    the loss sends to other devices. Being near 1, they keep a float16 backward pass in range.
+    """
+    if objective.weight_fn is None:
+        return jnp.ones(objective.microbatches, float)
+    weights = jax.vmap(lambda part: objective.weight(part, rows))(parts)
+    mean = jax.lax.pmean(as_varying(weights.mean(), axes), axes) if axes else weights.mean()
+    return divide_or(0, weights, mean)
+
+
+def _part(
+    objective: Objective,
+    inputs: Inputs,
+    trained: list[jax.Array],
+    batch: PyTree,
+    weight: jax.Array,
+    number: jax.Array,
+) -> tuple[list[jax.Array], tuple[jax.Array, Outputs], PyTree]:
+    """One part's weighted gradient, its loss and outputs, and the model state after it."""
+    key = None if inputs.key is None else jax.random.fold_in(inputs.key, number)
+    model_state = fold_keys(inputs.model_state, number)
+    factor = (
+        weight if inputs.loss_scale is None else weight * inputs.loss_scale.astype(weight.dtype)
+    )
+
+    def scaled_loss(trained: list[jax.Array], batch: PyTree) -> tuple[jax.Array, Any]:
+        results = objective(with_trained_leaves(inputs.params, trained), batch, model_state, key)
+        loss = widen(results[0])
+        return loss * factor.astype(loss.dtype), results
+
+    grads, (loss, new_state, aux) = jax.grad(scaled_loss, has_aux=True)(trained, batch)
+    grads = [widen(grad) for grad in grads]
+    new_state = with_keys_of(inputs.model_state, new_state)
+    if objective.weight_fn is not None:
+        # The mean over no tokens is 0/0, and zero times its gradient is still NaN.
+        empty = weight == 0
+        grads = [jnp.where(empty & ~jnp.isfinite(grad), 0, grad) for grad in grads]
+        new_state = jax.tree.map(
+            lambda old, new: jnp.where(empty, old, new) if is_trainable(old) else new,
+            inputs.model_state,
+            new_state,
+        )
+    outputs = sort_outputs(objective.caller, aux, batch, lambda b: scaled_loss(trained, b)[1][2])
+    return grads, (loss, outputs), new_state
+
+
+def _merged(before: PyTree, after: PyTree, share: jax.Array, axes: Axes) -> PyTree:
+    """One model state from every device's: the weighted mean change, and the largest counter."""
+    pairs = zip(trained_leaves(before), trained_leaves(after), strict=True)
+    changes = combine([(widen(new) - widen(old))[None] for old, new in pairs], share[None], axes)
+    means = [
+        (widen(old) + change).astype(old.dtype)
+        for old, change in zip(trained_leaves(before), changes, strict=True)
+    ]
+    return with_trained_leaves(
+        after,
+        means,
+        lambda leaf: jax.lax.pmax(leaf, axes) if jnp.issubdtype(leaf.dtype, jnp.integer) else leaf,
+    )

@@ -1,0 +1,71 @@
+"""Schedules that follow half a cosine wave."""
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core import checks
+from gradtx.core.dtypes import as_float
+from gradtx.core.protocol import Scalar, Schedule
+from gradtx.schedules.joining import with_warmup
+from gradtx.schedules.polynomial import progress
+
+
+def cosine_between(start: Scalar, end: Scalar, steps: Scalar, exponent: Scalar = 1) -> Schedule:
+    """Half a wave from `start` to `end`."""
+
+    def schedule(step: Scalar) -> jax.Array:
+        weight = (0.5 + 0.5 * jnp.cos(jnp.pi * progress(step, steps))) ** as_float(exponent)
+        return weight * as_float(start) + (1 - weight) * as_float(end)
+
+    return schedule
+
+
+@checks.names_errors
+def cosine_decay_schedule(
+    init_value: Scalar, decay_steps: Scalar, alpha: Scalar = 0.0, exponent: Scalar = 1.0
+) -> Schedule:
+    """`init·(α + (1 − α)·((1 + cos πx)/2)^exponent)`, as `x` goes from 0 to 1 in `decay_steps`.
+
+    >>> round(float(gradtx.cosine_decay_schedule(1.0, decay_steps=100)(50)), 6)
+    0.5
+    """
+    init_value = checks.finite("init_value", init_value)
+    return cosine_between(
+        init_value,
+        init_value * checks.finite("alpha", alpha),
+        checks.positive("decay_steps", decay_steps),
+        checks.non_negative("exponent", exponent),
+    )
+
+
+@checks.names_errors
+def warmup_cosine_decay_schedule(
+    init_value: Scalar,
+    peak_value: Scalar,
+    warmup_steps: Scalar,
+    decay_steps: Scalar,
+    end_value: Scalar = 0.0,
+    exponent: Scalar = 1.0,
+) -> Schedule:
+    """A straight rise to `peak_value`, then a cosine decay to `end_value`.
+
+    `decay_steps` is the length of the whole schedule, warm-up included.
+
+    >>> rate = gradtx.warmup_cosine_decay_schedule(0.0, 1.0, warmup_steps=10, decay_steps=110)
+    >>> [round(float(rate(t)), 6) for t in (5, 10, 60, 110)]
+    [0.5, 1.0, 0.5, 0.0]
+    """
+    warmup_steps = checks.non_negative("warmup_steps", warmup_steps)
+    decay_steps = checks.positive("decay_steps", decay_steps)
+    checks.require(
+        decay_steps > warmup_steps,
+        f"decay_steps={decay_steps} must exceed warmup_steps={warmup_steps}: "
+        "it is the length of the whole schedule.",
+    )
+    decay = cosine_between(
+        checks.finite("peak_value", peak_value),
+        checks.finite("end_value", end_value),
+        decay_steps - warmup_steps,
+        checks.non_negative("exponent", exponent),
+    )
+    return with_warmup(decay, warmup_steps, init_value)

@@ -1,0 +1,102 @@
+"""Adam's scaling by moving averages of the gradient and its square."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from gradtx.core import checks
+from gradtx.core.leaf import Leaf, Moments
+from gradtx.core.numerics import (
+    abs_square,
+    debias_factor,
+    divide_or,
+    increment,
+    safe_sqrt,
+    zero_count,
+)
+from gradtx.core.protocol import PyTree, Scalar, Transform
+from gradtx.core.rule import per_leaf
+from gradtx.core.scope import Scope
+
+
+class ScaleByAdamState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    mu: PyTree
+    nu: PyTree
+
+
+def _adam(
+    g: jax.Array,
+    leaf: Leaf,
+    *,
+    mu: jax.Array,
+    nu: jax.Array,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    eps_root: Scalar,
+    debias_mu: jax.Array,
+    debias_nu: jax.Array,
+    debias_next_mu: jax.Array | None = None,
+) -> tuple[jax.Array, Moments]:
+    mu = b1 * mu + (1 - b1) * g
+    nu = b2 * nu + (1 - b2) * abs_square(g)
+    if debias_next_mu is None:
+        mu_hat = debias_mu * mu
+    else:
+        mu_hat = b1 * debias_next_mu * mu + (1 - b1) * debias_mu * g
+    return divide_or(0, mu_hat, safe_sqrt(debias_nu * nu + eps_root) + eps), {"mu": mu, "nu": nu}
+
+
+@checks.names_errors
+def scale_by_adam(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+) -> Transform:
+    """`m ← β₁m + (1 − β₁)g`, `v ← β₂v + (1 − β₂)g²`, and the update is `m̂ / (√v̂ + ε)`.
+
+    Here `m̂ = m / (1 − β₁ᵗ)` and `v̂ = v / (1 − β₂ᵗ)`.
+
+    Args:
+        b1: `β₁`.
+        b2: `β₂`.
+        eps: `ε`.
+        eps_root: Added to `v̂` under the root.
+        mu_dtype: How to store `m`; by default in at least float32.
+        nesterov: Whether `m̂ = β₁m / (1 − β₁ᵗ⁺¹) + (1 − β₁)g / (1 − β₁ᵗ)` instead, as in NAdam.
+
+    >>> tx = gradtx.scale_by_adam()
+    >>> round(float(tx.update(-30.0, tx.init(0.0))[0]), 3)
+    -1.0
+    """
+    b1, b2 = checks.decay("b1", b1), checks.decay("b2", b2)
+    mu_dtype = checks.storage_dtype("mu_dtype", mu_dtype)
+    nesterov = checks.flag("nesterov", nesterov)
+
+    def init(leaves: Scope) -> ScaleByAdamState:
+        return ScaleByAdamState(zero_count(), leaves.full(0, mu_dtype), leaves.full(0, real=True))
+
+    def begin(state: ScaleByAdamState) -> tuple[ScaleByAdamState, dict[str, Any]]:
+        count = increment(state.count)
+        scalars = {"debias_mu": debias_factor(b1, count), "debias_nu": debias_factor(b2, count)}
+        if nesterov:
+            scalars["debias_next_mu"] = debias_factor(b1, increment(count))
+        return state._replace(count=count), scalars
+
+    return per_leaf(
+        _adam,
+        init=init,
+        begin=begin,
+        moments=["mu", "nu"],
+        constants={
+            "b1": b1,
+            "b2": b2,
+            "eps": checks.non_negative("eps", eps),
+            "eps_root": checks.non_negative("eps_root", eps_root),
+        },
+    )

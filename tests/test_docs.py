@@ -1,0 +1,48 @@
+"""The code in the README, the manual and the docstrings runs."""
+
+import doctest
+import inspect
+import re
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradtx
+from tests.trees import lenient
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FUNCTIONS = [name for name in gradtx.__all__ if inspect.isfunction(getattr(gradtx, name))]
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_docstring_has_an_example_that_runs(name):
+    names = {"gradtx": gradtx, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
+    text = inspect.getdoc(getattr(gradtx, name))
+    example = doctest.DocTestParser().get_doctest(text, names | {"tempfile": tempfile}, name, "", 0)
+    results = doctest.DocTestRunner().run(example)
+    assert results.attempted and not results.failed
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "page"}
+    with lenient():
+        for number, block in enumerate(code_of(page), start=1):
+            exec(compile(block, f"{page.name}, block {number}", "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
