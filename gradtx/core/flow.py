@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from gradtx.core.dtypes import common_dtype, is_array, is_trainable
 from gradtx.core.layout import SPLITS_KEYWORD, Axes, Split, axes_of
-from gradtx.core.leaf import Call, Moments, Operands
+from gradtx.core.leaf import Call, Job, Moments, Operands
 from gradtx.core.paths import FlatTree
 from gradtx.core.protocol import PyTree
-from gradtx.core.scheduling import Job, run_jobs
+from gradtx.core.scheduling import run_jobs
 from gradtx.core.scope import Scope
 
 

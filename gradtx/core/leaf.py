@@ -1,5 +1,6 @@
 """What a rule sees of one leaf, and the function that runs a row of rules on it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.core.dtypes import real_dtype, wide_dtype, widen
+from gradtx.core.layout import Split
 from gradtx.core.norms import sum_of_squares
 from gradtx.core.numerics import safe_sqrt
 from gradtx.core.rounding import round_stochastically
@@ -26,7 +28,7 @@ class Leaf:
     """
 
     def __init__(
-        self, param: Any, dtype: np.dtype, call: "Call", measure: Callable[[jax.Array], jax.Array]
+        self, param: Any, dtype: np.dtype, call: "Call", measure: Callable[..., jax.Array]
     ) -> None:
         self.param = param
         self.dtype = dtype
@@ -40,9 +42,9 @@ class Leaf:
         A stacked leaf has one norm for each layer. A leaf that is split over devices has the norm
         of the whole, so ask for all norms in one call: each call costs one collective a step.
         """
-        own = jnp.stack([sum_of_squares(array, self._stacked_axes) for array in arrays])
+        sums = self._measure(arrays, self._stacked_axes)
         layer_axes = tuple(range(self._stacked_axes, arrays[0].ndim))
-        return [jnp.expand_dims(norm, layer_axes) for norm in safe_sqrt(self._measure(own))]
+        return [jnp.expand_dims(norm, layer_axes) for norm in safe_sqrt(sums)]
 
 
 class Call(NamedTuple):
@@ -62,6 +64,18 @@ class Operands(NamedTuple):
     rounding_seed: jax.Array | None = None
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """All the queued rules of one leaf."""
+
+    calls: tuple[Call, ...] = dataclasses.field(metadata={"static": True})
+    operands: list[Operands]
+    update: jax.Array
+    param: jax.Array | None
+    split: Split = dataclasses.field(metadata={"static": True})
+
+
 class LeafResult(NamedTuple):
     """`own_sums` has what each call of `Leaf.norms` measured on this piece of the leaf."""
 
@@ -70,35 +84,34 @@ class LeafResult(NamedTuple):
     own_sums: list[jax.Array]
 
 
+@jax.jit
 def run_rules(
-    calls: Sequence[Call],
-    operands: Sequence[Operands],
-    update: jax.Array,
-    param: jax.Array | None,
-    whole_sums: Sequence[jax.Array],
+    job: Job, whole_sums: Sequence[jax.Array] = ()
 ) -> LeafResult:
-    """Pass `update` through the rules in at least float32.
+    """Pass the update through the rules in at least float32. Jobs of one shape share one trace.
 
-    The first calls of `Leaf.norms` are answered from `whole_sums`, and later ones from this piece.
-    A caller that holds only a piece totals `own_sums` over the pieces and runs this again.
+    Args:
+        job: The rules and their arrays.
+        whole_sums: The answers to the first calls of `Leaf.norms`. Later calls measure this piece.
+            A caller that holds only a piece totals `own_sums` over the pieces and runs this again.
     """
     own_sums: list[jax.Array] = []
 
-    def measure(own: jax.Array) -> jax.Array:
+    def measure(arrays: Sequence[jax.Array], stacked_axes: int) -> jax.Array:
+        own = jnp.stack([sum_of_squares(array, stacked_axes) for array in arrays])
         own_sums.append(own)
         return whole_sums[len(own_sums) - 1] if len(own_sums) <= len(whole_sums) else own
 
-    stored = update if param is None else param
-    wide_param = None if param is None else widen(param)
+    stored = job.update if job.param is None else job.param
     new_moments = []
     with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.promote_types(wide_dtype(update), wide_dtype(stored))
-        update = update.astype(dtype)
-        for call, (scalars, moments, seed) in zip(calls, operands, strict=True):
+        dtype = jnp.promote_types(wide_dtype(job.update), wide_dtype(stored))
+        update = job.update.astype(dtype)
+        param = None if job.param is None else widen(job.param)
+        for call, (scalars, moments, seed) in zip(job.calls, job.operands, strict=True):
             arguments = dict(call.options) | {k: widen(v) for k, v in moments.items()}
             arguments |= {k: _in_precision(v, dtype) for k, v in scalars.items()}
-            leaf = Leaf(wide_param, stored.dtype, call, measure)
-            update, new = call.rule(update, leaf, **arguments)
+            update, new = call.rule(update, Leaf(param, stored.dtype, call, measure), **arguments)
             new_moments.append(_store(new, moments, seed))
     return LeafResult(update, new_moments, own_sums)
 

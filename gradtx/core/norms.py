@@ -1,15 +1,35 @@
 """The one place where a norm is computed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 
+from gradtx.core.checks import is_traced
 from gradtx.core.dtypes import common_dtype, is_trainable, widen
 from gradtx.core.layout import Axes, sum_over_devices
 from gradtx.core.numerics import abs_square, safe_sqrt
 from gradtx.core.protocol import PyTree
+
+
+# A leaf with fewer elements costs more in launching its kernels than in running them.
+SMALL = 2**15
+# XLA is slow to compile a stack of more.
+_MOST_TOGETHER = 16
+
+
+def like_groups(arrays: Sequence[jax.Array], kinds: Sequence[Hashable]) -> list[list[int]]:
+    """Positions in groups: small arrays of one type and kind together, and each other one alone."""
+    groups: list[list[int]] = []
+    filling: dict[Hashable, list[int]] = {}
+    for index, (array, kind) in enumerate(zip(arrays, kinds, strict=True)):
+        key = (jax.typeof(array), kind) if array.size < SMALL else index
+        if key not in filling or len(filling[key]) == _MOST_TOGETHER:
+            filling[key] = []
+            groups.append(filling[key])
+        filling[key].append(index)
+    return groups
 
 
 @functools.partial(jax.jit, static_argnames="stacked_axes")
@@ -19,23 +39,40 @@ def sum_of_squares(x: jax.Array, stacked_axes: int = 0) -> jax.Array:
     return jnp.sum(abs_square(x), axis=tuple(range(stacked_axes, x.ndim)))
 
 
-def total_of_squares(leaves: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
-    """`Σ|x|²` over all leaves, where each is split over its mapped `axes`. It may overflow."""
+@jax.jit
+def _sum_of_all(alike: list[jax.Array], factor: jax.Array | None = None) -> jax.Array:
+    x = widen(alike[0] if len(alike) == 1 else jnp.stack(alike))
+    return sum_of_squares(x if factor is None else x * factor.astype(x.dtype))
+
+
+def norm_of_leaves(
+    leaves: Sequence[jax.Array], axes: Sequence[Axes], *, may_overflow: bool = False
+) -> jax.Array:
+    """The norm of all leaves together, where each is split over its mapped `axes`.
+
+    It is right even where the squares overflow, unless `may_overflow` lets it be infinite there.
+    """
     if not leaves:
         return jnp.zeros((), jnp.float32)
-    sums = sum_over_devices([sum_of_squares(leaf) for leaf in leaves], axes)
-    return jnp.sum(jnp.stack(sums, dtype=common_dtype(*sums)))
+    groups = like_groups(leaves, axes)
+    alike = [[leaves[index] for index in group] for group in groups]
 
+    def total_of(own: list[jax.Array]) -> jax.Array:
+        sums = sum_over_devices(own, [axes[group[0]] for group in groups])
+        return jnp.sum(jnp.stack(sums, dtype=common_dtype(*sums)))
 
-def norm_of_leaves(leaves: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
-    """The root of `total_of_squares`, right even where the squares overflow."""
-    total = total_of_squares(leaves, axes)
+    own = [_sum_of_all(arrays) for arrays in alike]
+    total = total_of(own)
+    if may_overflow or not (is_traced(total) or jnp.isinf(total)):
+        return safe_sqrt(total)
     # A power of two, so exact, and small enough that the sum of any finite squares fits.
     shrink = 2.0 ** (-jnp.finfo(total.dtype).maxexp * 5 // 8)
 
     def shrunk_norm() -> jax.Array:
-        shrunk = [jnp.asarray(leaf, common_dtype(leaf, total)) * shrink for leaf in leaves]
-        return safe_sqrt(total_of_squares(shrunk, axes)) / shrink
+        # No sum is negative. Were the factor plainly one constant, XLA on a CPU would reserve
+        # scratch memory for a copy of it in every shape.
+        factors = [jnp.where(each < 0, 0, shrink) for each in own]
+        return safe_sqrt(total_of(list(map(_sum_of_all, alike, factors)))) / shrink
 
     return jax.lax.cond(jnp.isinf(total), shrunk_norm, lambda: safe_sqrt(total))
 

@@ -28,6 +28,12 @@ def weighted(value: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(weight == 0, 0, weight.astype(value.dtype) * value)
 
 
+def above_zero(eps: Scalar) -> Scalar:
+    """`eps`, or the least normal float32 if it is 0, so that a zero gradient does not give 0/0."""
+    tiny = float(jnp.finfo(jnp.float32).tiny)
+    return jnp.where(eps == 0, tiny, eps) if isinstance(eps, jax.Array) else eps or tiny
+
+
 def abs_square(x: jax.Array) -> jax.Array:
     """`|x|²`, which is real for complex `x` too."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x

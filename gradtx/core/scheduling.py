@@ -1,36 +1,46 @@
-"""Runs each leaf's rules: traced once for each shape, and in an order that suits the platform."""
+"""Runs the queued rules of many leaves."""
 
-import functools
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
+from gradtx.core import cpu
 from gradtx.core.checks import is_traced
-from gradtx.core.layout import Split, axes_of, sum_over_devices, varying_axes
-from gradtx.core.leaf import Call, LeafResult, Operands, run_rules
-
-# Smaller leaves need too little scratch memory to be worth a turn of their own.
-_TAKES_TURNS_FROM = 2**15
-
-
-class Job(NamedTuple):
-    """All the queued rules of one leaf."""
-
-    calls: tuple[Call, ...]
-    operands: list[Operands]
-    update: jax.Array
-    param: jax.Array | None
-    split: Split
+from gradtx.core.layout import axes_of, sum_over_devices
+from gradtx.core.leaf import Job, LeafResult, run_rules
 
 
 def run_jobs(jobs: Sequence[Job]) -> list[LeafResult]:
     """The result of each job, with the norms of split leaves taken over all their pieces."""
-    results = _run_in_turn(jobs)
+    tuned = {index: job for index, job in enumerate(jobs) if _has_a_schedule_to_tune(job)}
+    results = {index: run_rules(job) for index, job in enumerate(jobs) if index not in tuned}
+    if tuned:
+        chosen = jax.lax.platform_dependent(
+            cpu=lambda: _without_sums(cpu.run_in_turns(list(tuned.values()))),
+            default=lambda: _without_sums([run_rules(job) for job in tuned.values()]),
+        )
+        results |= dict(zip(tuned, chosen, strict=True))
+    return _with_whole_norms(jobs, [results[index] for index in range(len(jobs))])
+
+
+def _has_a_schedule_to_tune(job: Job) -> bool:
+    """Only norms need scratch memory, and only a compiled step has a schedule."""
+    if not is_traced(job.update) or axes_of(job.split):
+        return False
+    return bool(run_rules.eval_shape(job).own_sums)
+
+
+def _without_sums(results: list[LeafResult]) -> list[LeafResult]:
+    return [result._replace(own_sums=[]) for result in results]
+
+
+def _with_whole_norms(jobs: Sequence[Job], results: list[LeafResult]) -> list[LeafResult]:
+    """Run the split leaves again, with their sums of squares totalled over the devices.
+
+    A norm may depend on an earlier one, so each round settles one. The compiler drops what was
+    computed from a piece's own norms, and merges the work that repeats.
+    """
     whole_sums: list[list[jax.Array]] = [[] for _ in jobs]
-    # A norm may depend on an earlier one, so each round settles one. The compiler drops the
-    # results that were computed from a piece's own norms, and merges the work that repeats.
     while waiting := [
         index
         for index, job in enumerate(jobs)
@@ -43,50 +53,5 @@ def run_jobs(jobs: Sequence[Job]) -> list[LeafResult]:
         ]
         for index, total in zip(waiting, sum_over_devices(parts, axes), strict=True):
             whole_sums[index].append(total)
-            job = jobs[index]
-            results[index], _ = _run(*job[:4], whole_sums[index], None)
+            results[index] = run_rules(jobs[index], whole_sums[index])
     return results
-
-
-def _run_in_turn(jobs: Sequence[Job]) -> list[LeafResult]:
-    """Make each large leaf wait for the norms of the one before it.
-
-    Left alone, XLA's CPU scheduler computes every leaf's direction before any norm, and so needs
-    scratch memory for the whole model. In turns, all leaves reuse one buffer.
-    """
-    results = []
-    signals: dict[Hashable, jax.Array | None] = {}
-    for job in jobs:
-        large = job.update.size >= _TAKES_TURNS_FROM
-        if large and is_traced(job.update) and not axes_of(job.split):
-            # A signal must not make a replicated leaf look as if it differed between devices.
-            kind = varying_axes(job.update)
-            result, signal = _run(*job[:4], [], signals.get(kind))
-            if signal is not None:
-                signals[kind] = signal
-        else:
-            result, _ = _run(*job[:4], [], None)
-        results.append(result)
-    return results
-
-
-@functools.partial(jax.jit, static_argnames="calls")
-def _run(
-    calls: tuple[Call, ...],
-    operands: list[Operands],
-    update: jax.Array,
-    param: jax.Array | None,
-    whole_sums: list[jax.Array],
-    signal: jax.Array | None,
-) -> tuple[LeafResult, jax.Array | None]:
-    """Run the rules after `signal`, and return the next signal if they took a norm.
-
-    A signal is "a sum of squares is negative". That is always false, even for NaN, so no value
-    crosses between leaves, but the compiler cannot know it before it has the sum.
-    """
-    if signal is not None:
-        update = jax.lax.platform_dependent(
-            update, signal, cpu=lambda u, never: jnp.where(never, 0, u), default=lambda u, _: u
-        )
-    result = run_rules(calls, operands, update, param, whole_sums)
-    return result, jnp.any(result.own_sums[-1] < 0) if result.own_sums else None

@@ -6,7 +6,7 @@ import jax
 
 from gradtx.core import checks
 from gradtx.core.leaf import Leaf, Moments
-from gradtx.core.numerics import abs_square, divide_or, safe_sqrt
+from gradtx.core.numerics import abs_square, above_zero, safe_sqrt
 from gradtx.core.protocol import PyTree, Scalar, Transform
 from gradtx.core.rule import per_leaf
 
@@ -20,7 +20,7 @@ def _adagrad(
 ) -> tuple[jax.Array, Moments]:
     total = sum_of_squares + abs_square(g)
     root = safe_sqrt(total + eps) if eps_in_sqrt else safe_sqrt(total) + eps
-    return divide_or(0, g, root), {"sum_of_squares": total}
+    return g / root, {"sum_of_squares": total}
 
 
 @checks.names_errors
@@ -44,7 +44,7 @@ def scale_by_rss(
         init=lambda leaves: ScaleByRssState(leaves.full(start, real=True)),
         moments=["sum_of_squares"],
         constants={
-            "eps": checks.non_negative("eps", eps),
+            "eps": above_zero(checks.non_negative("eps", eps)),
             "eps_in_sqrt": checks.flag("eps_in_sqrt", eps_in_sqrt),
         },
     )

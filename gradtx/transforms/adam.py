@@ -9,7 +9,7 @@ from gradtx.core.leaf import Leaf, Moments
 from gradtx.core.numerics import (
     abs_square,
     debias_factor,
-    divide_or,
+    above_zero,
     increment,
     safe_sqrt,
     zero_count,
@@ -45,7 +45,7 @@ def _adam(
         mu_hat = debias_mu * mu
     else:
         mu_hat = b1 * debias_next_mu * mu + (1 - b1) * debias_mu * g
-    return divide_or(0, mu_hat, safe_sqrt(debias_nu * nu + eps_root) + eps), {"mu": mu, "nu": nu}
+    return mu_hat / (safe_sqrt(debias_nu * nu + eps_root) + eps), {"mu": mu, "nu": nu}
 
 
 @checks.names_errors
@@ -96,7 +96,7 @@ def scale_by_adam(
         constants={
             "b1": b1,
             "b2": b2,
-            "eps": checks.non_negative("eps", eps),
+            "eps": above_zero(checks.non_negative("eps", eps)),
             "eps_root": checks.non_negative("eps_root", eps_root),
         },
     )

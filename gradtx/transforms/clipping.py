@@ -52,8 +52,9 @@ class _ClipByGlobalNorm(Stage):
         limit = jnp.asarray(self._max_norm, norm.dtype)
         within = norm <= limit
         factor = jnp.where(within, 1, limit / jnp.where(within, 1, norm))
+        task = Task(Call(multiply), Operands({"factor": factor}, {}), {})
         for index in scope.active:
-            flow.queue(index, Task(Call(multiply), Operands({"factor": factor}, {}), {}))
+            flow.queue(index, task)
         return lambda: ClipByGlobalNormState(norm.astype(jnp.float32))
 
 

@@ -10,7 +10,7 @@ from gradtx.core.leaf import Leaf, Moments
 from gradtx.core.numerics import (
     abs_square,
     debias_factor,
-    divide_or,
+    above_zero,
     increment,
     safe_sqrt,
     zero_count,
@@ -46,7 +46,7 @@ def _rmsprop(
         # Under a steady gradient, rounding can take this difference below zero.
         spread = jnp.maximum(spread - abs_square(debias * moments["mu"]), 0)
     root = safe_sqrt(spread + eps) if eps_in_sqrt else safe_sqrt(spread) + eps
-    return divide_or(0, g, root), moments
+    return g / root, moments
 
 
 @checks.names_errors
@@ -98,7 +98,7 @@ def scale_by_rms(
         moments=["mu", "nu"] if centered else ["nu"],
         constants={
             "decay": decay,
-            "eps": checks.non_negative("eps", eps),
+            "eps": above_zero(checks.non_negative("eps", eps)),
             "eps_in_sqrt": checks.flag("eps_in_sqrt", eps_in_sqrt),
         },
     )

@@ -1,0 +1,43 @@
+"""Real processes: two that train together, and one that is killed."""
+
+import re
+import signal
+
+import pytest
+
+import gradtx
+from tests import worker
+from tests.processes import free_port, launch
+from tests.trees import assert_close
+
+
+@pytest.fixture(scope="module")
+def uninterrupted():
+    return worker.train(None, 6)
+
+
+def assert_ends_like(uninterrupted, directory, output):
+    state, scores = uninterrupted
+    restored = gradtx.restore(directory, state)
+    assert restored.key == state.key
+    assert_close(restored._replace(key=None), state._replace(key=None), 1e-4, 1e-5)
+    loss, tokens = re.search(r"scores (\S+) (\d+)", output).groups()
+    assert_close({"loss": float(loss), "tokens": int(tokens)}, scores, 1e-4)
+
+
+def test_two_processes_continue_a_run_of_one_and_reach_its_result(uninterrupted, tmp_path):
+    worker.train(tmp_path, 2)
+    common = [tmp_path, "--devices=2", "--steps=6", "--shard=params", f"--port={free_port()}"]
+    for output in launch("tests.worker", [*common, "--process=0"], [*common, "--process=1"]):
+        assert "starting at step 2" in output
+        assert_ends_like(uninterrupted, tmp_path, output)
+
+
+def test_a_run_killed_during_a_save_resumes_on_other_devices(uninterrupted, tmp_path):
+    killed = [tmp_path, "--devices=8", "--steps=6", "--die-in=2"]
+    launch("tests.worker", killed, expect=-signal.SIGKILL)
+    assert len(list(tmp_path.iterdir())) == 2  # the whole checkpoint, and the unfinished one
+    (output,) = launch("tests.worker", [tmp_path, "--devices=3", "--steps=6"])
+    assert "starting at step 2" in output
+    assert_ends_like(uninterrupted, tmp_path, output)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["gradtx_2", "gradtx_3"]
