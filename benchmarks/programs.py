@@ -17,7 +17,9 @@ class Collective(NamedTuple):
 
 def collectives(text: str) -> list[Collective]:
     """Every collective in the HLO `text`, and whether a loop's body leads to it."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) \(.*?\{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE))
+    bodies = dict(
+        re.findall(r"^(?:ENTRY )?(%\S+) \(.*?\{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE)
+    )
     looped, reached = set(), re.findall(r"body=(%[\w.-]+)", text)
     while reached:
         name = reached.pop()

@@ -12,3 +12,11 @@ def _free_compiled_programs():
     # Thousands of them in one process exhaust the kernel's limit on memory mappings.
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For modules that compile hundreds of programs to check their logic, and not XLA's."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

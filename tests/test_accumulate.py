@@ -15,7 +15,9 @@ def test_weighted_calls_equal_the_whole_batch(name):
 
     @jax.jit
     def step(params, state, part):
-        updates, state = tx.update(jax.grad(loss_fn)(params, part), state, params, weight=count(part))
+        updates, state = tx.update(
+            jax.grad(loss_fn)(params, part), state, params, weight=count(part)
+        )
         return gradtx.apply_updates(params, updates), state
 
     params, state = PARAMS, tx.init(PARAMS)
@@ -68,4 +70,6 @@ def test_with_a_sharded_state(sharding_is):
     mapped = jax.shard_map(
         lambda p, g: train(tx, p, g)[0], mesh=mesh_of(2), in_specs=jax.P(), out_specs=jax.P()
     )
-    assert_close(jax.jit(mapped)(params, grads), train(gradtx.accumulate(lamb, 2), params, grads)[0])
+    assert_close(
+        jax.jit(mapped)(params, grads), train(gradtx.accumulate(lamb, 2), params, grads)[0]
+    )

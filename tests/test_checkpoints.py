@@ -95,7 +95,9 @@ def test_damage_to_any_file_is_reported_or_harmless(damage, tmp_path):
     for file in sorted(path for path in (tmp_path / "gradtx_2").rglob("*") if path.is_file()):
         content = file.read_bytes()
         half = len(content) // 2
-        flipped = content[:half] + bytes(byte ^ 1 for byte in content[half:][:1]) + content[half + 1 :]
+        flipped = (
+            content[:half] + bytes(byte ^ 1 for byte in content[half:][:1]) + content[half + 1 :]
+        )
         file.write_bytes(content[:half] if damage == "truncate" else flipped)
         if damage == "delete":
             file.unlink()
@@ -111,7 +113,10 @@ def test_damage_to_any_file_is_reported_or_harmless(damage, tmp_path):
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        ({"w": np.zeros(3, np.float32)}, r'"w" is stored as float32\[2\] but the target has float32\[3\]'),
+        (
+            {"w": np.zeros(3, np.float32)},
+            r'"w" is stored as float32\[2\] but the target has float32\[3\]',
+        ),
         ({"w": jnp.zeros(2, jnp.bfloat16)}, "the target has bfloat16"),
         ({"w": jnp.zeros(2), "v": 0}, '"v" is not in the checkpoint'),
         ({}, '"w" is not in the target'),

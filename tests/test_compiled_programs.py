@@ -42,7 +42,9 @@ def test_value_and_grad_reduces_the_gradient_once(mode):
         lowered = jax.pmap(function, "data", **on).lower(*arguments)
     elif mode.endswith("checked"):
         specs = {"in_specs": (P(), P("data")), "out_specs": P(), "check_vma": mode == "checked"}
-        lowered = jax.jit(jax.shard_map(function, mesh=mesh_of(3), **specs)).lower(PARAMS, BATCHES[0])
+        lowered = jax.jit(jax.shard_map(function, mesh=mesh_of(3), **specs)).lower(
+            PARAMS, BATCHES[0]
+        )
     else:
         mesh = jax.make_mesh((3,), ("rows",), (getattr(AxisType, mode),))
         batch = jax.device_put(BATCHES[0], NamedSharding(mesh, P("rows")))
@@ -88,7 +90,9 @@ def test_one_microbatchs_activations_at_a_time():
 
 
 @pytest.mark.parametrize(
-    ("tx", "shard"), [(gradtx.lamb(0.1), "state"), (optax.adamw(0.1), "params")], ids=["lamb", "optax"]
+    ("tx", "shard"),
+    [(gradtx.lamb(0.1), "state"), (optax.adamw(0.1), "params")],
+    ids=["lamb", "optax"],
 )
 def test_each_of_eight_devices_holds_an_eighth_of_berts_state(tx, shard, monkeypatch):
     params = {path: np.zeros(shape, np.float32) for path, shape in bert_base().items()}

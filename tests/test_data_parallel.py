@@ -9,7 +9,9 @@ import gradtx
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, batch, count, loss_fn, mesh_of, run
 from tests.trees import assert_close, assert_equal, lenient
 
-ROWS = [np.random.default_rng(seed).normal(seed, 2, (32, 4)).astype(np.float32) for seed in range(3)]
+ROWS = [
+    np.random.default_rng(seed).normal(seed, 2, (32, 4)).astype(np.float32) for seed in range(3)
+]
 
 
 @pytest.mark.parametrize("shard", ["none", "state", "params"])
@@ -36,7 +38,10 @@ def test_placement_donation_and_one_trace(shard):
 
 def test_metrics():
     def with_aux(params, batch):
-        return loss_fn(params, batch), {"tokens": (batch["mask"] > 0).sum(), "rows": batch["tokens"]}
+        return loss_fn(params, batch), {
+            "tokens": (batch["mask"] > 0).sum(),
+            "rows": batch["tokens"],
+        }
 
     dp = gradtx.data_parallel(with_aux, gradtx.sgd(0.5), None, 2, count, has_aux=True)
     _, metrics = dp.step(dp.init(PARAMS), BATCHES[0])
@@ -66,7 +71,9 @@ def test_a_recurrent_loss_and_an_integer_leaf():
 
     dp = gradtx.data_parallel(recurrent, gradtx.sgd(1.0))
     state, _ = dp.step(dp.init({"w": 0.5, "calls": 5}), ROWS[0])
-    assert_close(state.params, {"w": 0.5 - jax.grad(recurrent)({"w": 0.5}, ROWS[0])["w"], "calls": 5})
+    assert_close(
+        state.params, {"w": 0.5 - jax.grad(recurrent)({"w": 0.5}, ROWS[0])["w"], "calls": 5}
+    )
 
 
 @pytest.mark.parametrize("key", [jax.random.key(0), jax.random.PRNGKey(0)], ids=["typed", "raw"])
@@ -160,7 +167,10 @@ def nnx_run(devices, **options):
 
 def test_nnx_batch_norm_and_dropout_equal_one_device():
     with lenient():
-        (one, one_masks), (eight, eight_masks) = nnx_run(1, microbatches=2), nnx_run(8, microbatches=2)
+        (one, one_masks), (eight, eight_masks) = (
+            nnx_run(1, microbatches=2),
+            nnx_run(8, microbatches=2),
+        )
     assert_equal(eight_masks, one_masks)
     kinds = (nnx.Param, nnx.BatchStat)
     assert_close(nnx.state(eight, kinds), nnx.state(one, kinds), 1e-4, 1e-5)

@@ -9,6 +9,8 @@ import gradtx
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, count, loss_fn, mesh_of, on_one_device, run
 from tests.trees import assert_close, lenient
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 P = jax.P
 DEVICES = pytest.mark.parametrize("devices", [1, 3, 8])
 MICROBATCHES = pytest.mark.parametrize("microbatches", [1, 2])
@@ -23,7 +25,9 @@ def assert_same_run(name, params, state, losses):
 @pytest.mark.parametrize("shard", ["none", "state", "params"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_data_parallel(name, shard, microbatches, devices):
-    dp = gradtx.data_parallel(loss_fn, OPTIMIZERS[name], mesh_of(devices), microbatches, count, shard)
+    dp = gradtx.data_parallel(
+        loss_fn, OPTIMIZERS[name], mesh_of(devices), microbatches, count, shard
+    )
     state, losses = run(dp)
     assert_same_run(name, state.params, state.opt_state, losses)
     assert state.step == 3
@@ -48,7 +52,10 @@ def test_own_mapped_loop(mode, name, sharded, microbatches, devices):
     if mode == "pmap":
         on = {"devices": list(mesh.devices)}
         init, step = (jax.pmap(function, "data", **on) for function in (tx.init, step))
-        params, batches = gradtx.replicate(PARAMS, **on), [gradtx.split_batch(b, **on) for b in BATCHES]
+        params, batches = (
+            gradtx.replicate(PARAMS, **on),
+            [gradtx.split_batch(b, **on) for b in BATCHES],
+        )
     else:
         on = {"mesh": mesh, "check_vma": mode == "shard_map"}
         init = jax.jit(jax.shard_map(tx.init, in_specs=P(), out_specs=specs, **on))
@@ -118,7 +125,10 @@ def test_a_loss_that_names_explicit_axes(span_devices, spec):
         return jax.numpy.tanh(jax.numpy.dot(x, w, **annotation)).mean()
 
     dp = gradtx.data_parallel(
-        lambda w, x: plain(w, x, out_sharding=spec), gradtx.sgd(1.0), mesh, span_devices=span_devices
+        lambda w, x: plain(w, x, out_sharding=spec),
+        gradtx.sgd(1.0),
+        mesh,
+        span_devices=span_devices,
     )
     state, _ = dp.step(dp.init(jax.device_put(weights, NamedSharding(mesh, P("model")))), rows)
     assert_close(state.params, weights - jax.grad(plain)(weights, rows))

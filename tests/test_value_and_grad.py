@@ -122,7 +122,9 @@ def test_a_collective_inside_the_loss_with_uneven_weights(mode):
         return centred(w, batch, lambda x: jax.lax.pmean(x, "data"))
 
     function = gradtx.value_and_grad(synced, "data", weight_fn=tokens)
-    assert_close(spread(mode, 2, function, np.float32(3), PADDED), jax.value_and_grad(centred)(3.0, PADDED))
+    assert_close(
+        spread(mode, 2, function, np.float32(3), PADDED), jax.value_and_grad(centred)(3.0, PADDED)
+    )
 
 
 def test_leaves_that_are_not_trained():
@@ -135,7 +137,10 @@ def test_leaves_that_are_not_trained():
 def sharded_first_update(tx, devices, params, grads, **options):
     tx = gradtx.shard_optimizer(tx, "data", **options)
     step = jax.shard_map(
-        lambda p, g: tx.update(g, tx.init(p), p)[0], mesh=mesh_of(devices), in_specs=P(), out_specs=P()
+        lambda p, g: tx.update(g, tx.init(p), p)[0],
+        mesh=mesh_of(devices),
+        in_specs=P(),
+        out_specs=P(),
     )
     return jax.jit(step)(params, grads)
 
@@ -148,13 +153,17 @@ def test_lamb_on_a_split_leaf():
 @pytest.mark.parametrize("size", [1.0, 1e20])
 def test_clipping_a_split_leaf(size):
     grads = jnp.full(8, size)
-    assert_close(np.linalg.norm(sharded_first_update(gradtx.clip_by_global_norm(1), 8, grads, grads)), 1)
+    assert_close(
+        np.linalg.norm(sharded_first_update(gradtx.clip_by_global_norm(1), 8, grads, grads)), 1
+    )
 
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_lamb_on_stacked_layers(devices):
     params = jnp.array([[3.0, 4.0], [30.0, 40.0]])
-    updates = sharded_first_update(gradtx.lamb(0.1, stacked=True), devices, params, jnp.ones((2, 2)))
+    updates = sharded_first_update(
+        gradtx.lamb(0.1, stacked=True), devices, params, jnp.ones((2, 2))
+    )
     assert_close(updates, np.array([[-0.35355] * 2, [-3.5355] * 2]))
 
 

@@ -38,7 +38,10 @@ def train(directory, steps, shard="state"):
         state, _ = dp.step(state, batch)
         if directory and state.step % 2 == 0:
             gradtx.save(directory, state)
-    held_out = [*gradtx.minibatches(tokens.batch(1, 29), 14), *gradtx.minibatches(tokens.batch(2, 19), 10)]
+    held_out = [
+        *gradtx.minibatches(tokens.batch(1, 29), 14),
+        *gradtx.minibatches(tokens.batch(2, 19), 10),
+    ]
     return state, dp.evaluate(state, held_out, scores)
 
 

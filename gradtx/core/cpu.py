@@ -27,6 +27,7 @@ _SLICES = 16
 # Each place in a stack needs kernels of its own, which pay only if several stacks share them.
 _MANY = 128
 
+
 def run_in_turns(jobs: Sequence[Job]) -> list[LeafResult]:
     """The result of each job."""
     results: dict[int, LeafResult] = {}

@@ -85,9 +85,7 @@ class LeafResult(NamedTuple):
 
 
 @jax.jit
-def run_rules(
-    job: Job, whole_sums: Sequence[jax.Array] = ()
-) -> LeafResult:
+def run_rules(job: Job, whole_sums: Sequence[jax.Array] = ()) -> LeafResult:
     """Pass the update through the rules in at least float32. Jobs of one shape share one trace.
 
     Args:

@@ -12,7 +12,6 @@ from gradtx.core.layout import Axes, sum_over_devices
 from gradtx.core.numerics import abs_square, safe_sqrt
 from gradtx.core.protocol import PyTree
 
-
 # A leaf with fewer elements costs more in launching its kernels than in running them.
 SMALL = 2**15
 # XLA is slow to compile a stack of more.

@@ -1,6 +1,7 @@
 """Saving and restoring any tree of arrays. docs/checkpoints.md describes the format."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,21 @@ def _is_placed(leaf: Any) -> bool:
     return getattr(leaf, "sharding", None) is not None
 
 
+def _sum_of_words(array: Any) -> Any:
+    """A checksum that does not depend on how the array is split. Orbax keeps none of its own."""
+    words = array.reshape(array.shape or 1).view(f"uint{8 * min(array.dtype.itemsize, 4)}")
+    return words.sum(dtype=np.uint32)
+
+
+def _checksums(arrays: dict[str, Any]) -> dict[str, int]:
+    on_devices = jax.jit(_sum_of_words)
+    sums = {
+        name: on_devices(x) if isinstance(x, jax.Array) else _sum_of_words(np.ascontiguousarray(x))
+        for name, x in arrays.items()
+    }
+    return {name: int(total) for name, total in sums.items()}
+
+
 @checks.names_errors
 def save(directory: str | os.PathLike[str], state: PyTree, *, keep: int | None = 2) -> int:
     """Add a checkpoint to `directory`, and return its number.
@@ -88,6 +104,7 @@ def save(directory: str | os.PathLike[str], state: PyTree, *, keep: int | None =
             {"path": keys, "shape": leaf.shape, "dtype": leaf.dtype.name}
             for keys, leaf in leaves.items()
         ],
+        "checksums": _checksums(stored),
     }
     options = ocp.CheckpointManagerOptions(
         step_prefix=_PREFIX, max_to_keep=keep, enable_async_checkpointing=False
@@ -125,6 +142,11 @@ def restore(
     ocp = _orbax()
     location = _location(directory)
     folders = _checkpoints_in(location)
+    if not folders and (own := re.fullmatch(rf"(.*)[/\\]{_PREFIX}_(\d+)/?", location)):
+        checks.require(
+            int(own[2]) not in _checkpoints_in(own[1]),
+            f"{location} is one checkpoint. Pass the directory above it, with number={own[2]}.",
+        )
     if not folders and missing_ok:
         return target
     number = max(folders, default=None) if number is None else checks.count("number", number)
@@ -137,14 +159,15 @@ def restore(
         )
     folder = folders[number]
     earlier = max((other for other in folders if other < number), default=None)
+    way_out = f"Pass number={earlier} for the one before." if earlier else "Use a backup."
+    damaged = OSError(f"restore: {folder} is damaged or truncated. {way_out}")
 
     def read(item: str, handler: Any, args: Any) -> Any:
         try:
             with ocp.Checkpointer(handler) as checkpointer:
                 return checkpointer.restore(folder / item, args=args)
         except Exception as error:  # Orbax and TensorStore raise many kinds, some bare
-            way_out = f"Pass number={earlier} for the one before." if earlier else "Use a backup."
-            raise OSError(f"restore: {folder} is damaged or truncated. {way_out}") from error
+            raise damaged from error
 
     tree = FlatTree(target)
     wanted = _arrays_of(tree)
@@ -153,6 +176,8 @@ def restore(
     requests = {names[keys]: _request(_raw(leaf)) for keys, leaf in wanted.items() if np.size(leaf)}
     args = ocp.args.PyTreeRestore(dict.fromkeys(requests, 0), restore_args=requests)
     values = read("arrays", ocp.PyTreeCheckpointHandler(), args)
+    if _checksums(values) != manifest.get("checksums"):
+        raise damaged
     return tree.replace(
         {keys: _like(wanted[keys], values[name]) for keys, name in names.items() if name in values}
     )

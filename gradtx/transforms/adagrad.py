@@ -6,7 +6,7 @@ import jax
 
 from gradtx.core import checks
 from gradtx.core.leaf import Leaf, Moments
-from gradtx.core.numerics import abs_square, above_zero, safe_sqrt
+from gradtx.core.numerics import above_zero, abs_square, safe_sqrt
 from gradtx.core.protocol import PyTree, Scalar, Transform
 from gradtx.core.rule import per_leaf
 

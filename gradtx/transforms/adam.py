@@ -7,9 +7,9 @@ import jax
 from gradtx.core import checks
 from gradtx.core.leaf import Leaf, Moments
 from gradtx.core.numerics import (
+    above_zero,
     abs_square,
     debias_factor,
-    above_zero,
     increment,
     safe_sqrt,
     zero_count,

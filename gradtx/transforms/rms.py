@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from gradtx.core import checks
 from gradtx.core.leaf import Leaf, Moments
 from gradtx.core.numerics import (
+    above_zero,
     abs_square,
     debias_factor,
-    above_zero,
     increment,
     safe_sqrt,
     zero_count,
