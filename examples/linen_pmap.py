@@ -36,6 +36,7 @@ params = gradtx.replicate(start)
 opt_state = jax.pmap(tx.init, "data")(params)
 for batch in gradtx.minibatches(training, 256, steps=200, last="drop"):
     params, opt_state, loss = step(params, opt_state, gradtx.split_batch(batch))
+    loss.block_until_ready()  # only simulated CPU devices need this: a long queue can hang them
 
 # Without its device axis, the checkpoint fits any number of devices.
 specs = (jax.P(), gradtx.state_specs(tx, start, {"data": jax.device_count()}))

@@ -37,6 +37,7 @@ with jax.set_mesh(mesh):
     opt_state = jax.jit(jax.shard_map(tx.init, in_specs=whole, out_specs=pieces))(params)
     for batch in gradtx.minibatches(training, 256, steps=200, last="drop"):
         params, opt_state = step(params, opt_state, jax.device_put(batch, rows))
+        jax.block_until_ready(params)  # only for simulated CPU devices: a long queue can hang them
 
 guesses = nnx.merge(graph, jax.device_get(params))(held_out["image"]).argmax(-1)
 print(f"held-out accuracy {(guesses == held_out['label']).mean():.1%}")

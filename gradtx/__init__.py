@@ -4,6 +4,8 @@ from gradtx.combinators.accumulation import accumulate
 from gradtx.combinators.applying import apply_updates
 from gradtx.combinators.chaining import chain, freeze
 from gradtx.combinators.masking import masked, partition
+from gradtx.combinators.narrowing import narrow_moments
+from gradtx.combinators.skipping import skip_nonfinite
 from gradtx.core.leaf import Leaf
 from gradtx.core.norms import global_norm
 from gradtx.core.paths import leaf_paths
@@ -13,9 +15,11 @@ from gradtx.instruments.metrics import metrics
 from gradtx.optimizers.adaptive import adagrad, adam, adamw, rmsprop
 from gradtx.optimizers.descent import nesterov, sgd
 from gradtx.optimizers.layerwise import lamb, lars
+from gradtx.parallel.adoption import adopt_state
 from gradtx.parallel.batches import minibatches
 from gradtx.parallel.checkpoints import restore, save
 from gradtx.parallel.gradients import value_and_grad
+from gradtx.parallel.loss_scaling import LossScaling
 from gradtx.parallel.replication import replicate, split_batch, unreplicate
 from gradtx.parallel.sharded_optimizer import shard_optimizer, state_specs
 from gradtx.parallel.train_state import TrainState
@@ -48,12 +52,14 @@ from gradtx.transforms.weight_decay import add_decayed_weights
 __all__ = [
     "DataParallel",
     "Leaf",
+    "LossScaling",
     "TrainState",
     "accumulate",
     "adagrad",
     "adam",
     "adamw",
     "add_decayed_weights",
+    "adopt_state",
     "apply_updates",
     "chain",
     "clip",
@@ -77,6 +83,7 @@ __all__ = [
     "masked",
     "metrics",
     "minibatches",
+    "narrow_moments",
     "nesterov",
     "nesterov_weights",
     "partition",
@@ -97,6 +104,7 @@ __all__ = [
     "sgd",
     "sgdr_schedule",
     "shard_optimizer",
+    "skip_nonfinite",
     "split_batch",
     "state_specs",
     "step_decay_schedule",

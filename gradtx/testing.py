@@ -144,7 +144,6 @@ def _zero_gradient(trial: _Trial) -> None:
 
 def _storable(trial: _Trial) -> None:
     """The state holds only what both `flax.serialization` and Orbax can store."""
-    own_nodes: Any = jax.tree.structure(trial.params).node_data()
 
     def check(node: Any) -> None:
         if isinstance(node, dict):
@@ -153,9 +152,11 @@ def _storable(trial: _Trial) -> None:
         elif isinstance(node, tuple | list):
             for child in node:
                 check(child)
-        elif node is not None and not (own_nodes and isinstance(node, own_nodes[0])):
-            assert isinstance(node, jax.Array), f"{type(node).__name__} is not a tuple or an array"
+        elif isinstance(node, jax.Array):
             assert node.size and not is_key(node), "an array is empty, or a typed random key"
+        else:
+            # A moment has the parameters' own class, such as a model's, which is theirs to store.
+            assert node is None or isinstance(node, type(trial.params)), f"it holds a {type(node)}"
 
     check(trial.expected[1])
 

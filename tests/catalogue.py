@@ -36,5 +36,7 @@ TRANSFORMS = OPTIMIZERS | {
         {"a": gradtx.adam(RATE), "b": gradtx.lars(RATE)}, {"*kernel": "a", "*": "b"}
     ),
     "freeze": gradtx.chain(gradtx.adamw(RATE), gradtx.freeze(gradtx.vectors)),
+    "skip_nonfinite": gradtx.skip_nonfinite(gradtx.lamb(RATE), spike_factor=5),
+    "narrow_moments": gradtx.narrow_moments(gradtx.adam(RATE)),
     "accumulate": gradtx.accumulate(gradtx.lamb(RATE), 2),
 }

@@ -28,7 +28,8 @@ def test_the_catalogue_has_every_transform():
 @every_transform
 def test_conformance(tx):
     with lenient() if tx is TRANSFORMS["chain"] else jax.numpy_dtype_promotion("strict"):
-        check_transform(tx)
+        # Where rounding is random, a piece is rounded otherwise than the whole.
+        check_transform(tx, tolerance=0.02 if tx is TRANSFORMS["narrow_moments"] else 1e-5)
 
 
 @every_transform

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.checks import is_traced
+from gradtx.core.dtypes import typed_like
 from gradtx.core.flow import Flow
 from gradtx.core.layout import as_varying
 from gradtx.core.scope import Scope
@@ -26,10 +27,7 @@ def run_if(
         own = fork()
         pending = inner.run(own, scope, state)
         updates = own.finish(scope)
-        # Foreign transforms may widen their moments on the first step, which a branch must not.
-        new_state = jax.tree.map(
-            lambda new, old: new.astype(jnp.result_type(old)), pending(), state
-        )
+        new_state = typed_like(state, pending())
         results.append(jax.tree.map(jax.typeof, (updates, new_state)))
         return updates, new_state
 

@@ -3,10 +3,10 @@
 Traced values pass unchecked, because `optax.inject_hyperparams` builds transforms under `jit`.
 """
 
+import contextlib
 import contextvars
-import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -20,18 +20,19 @@ _R = TypeVar("_R")
 _caller: contextvars.ContextVar[str | None] = contextvars.ContextVar("caller", default=None)
 
 
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Make checks blame `name`, which the user called, and not the pieces that it builds."""
+    token = _caller.set(_caller.get() or name)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
+
+
 def names_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Make checks blame `function`, which the user called, and not the pieces that it builds."""
-
-    @functools.wraps(function)
-    def named(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        token = _caller.set(_caller.get() or function.__name__)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _caller.reset(token)
-
-    return named
+    """Make checks inside `function` blame it."""
+    return blaming(function.__name__)(function)
 
 
 def caller() -> str:

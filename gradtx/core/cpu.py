@@ -128,7 +128,7 @@ def _in_slices(job: Job, signal: jax.Array) -> tuple[list[LeafResult], jax.Array
 def _together(jobs: list[Job], signal: jax.Array) -> tuple[list[LeafResult], jax.Array]:
     """Stack small jobs of one kind, so that their norms take a few kernels and not a few each."""
 
-    def with_scalars(job: Job, scalars: Sequence[dict[str, jax.Array]]) -> Job:
+    def with_scalars(job: Job, scalars: Sequence[Any]) -> Job:
         operands = [own._replace(scalars=s) for own, s in zip(job.operands, scalars, strict=True)]
         return dataclasses.replace(job, operands=operands)
 

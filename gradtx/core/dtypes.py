@@ -40,6 +40,16 @@ def widen_tree(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: widen(leaf) if is_narrow(leaf) else leaf, tree)
 
 
+def typed_like(old: Any, new: Any) -> Any:
+    """The tree `new` in the dtypes of `old`. Optax may widen a moment on its first step."""
+
+    def cast(before: Any, after: Any) -> Any:
+        same = jax.typeof(before).dtype == jax.typeof(after).dtype
+        return after if same else jnp.asarray(after, jnp.result_type(before))
+
+    return jax.tree.map(cast, old, new)
+
+
 def real_dtype(dtype: Any) -> np.dtype:
     """The dtype of the magnitude of a floating or complex dtype."""
     return jnp.finfo(dtype).dtype

@@ -113,3 +113,8 @@ class Foreign(Stage):
             return {}
         splits = {flow.tree.keys[i]: split for i, split in flow.splits.items() if axes_of(split)}
         return flow.keywords | ({SPLITS_KEYWORD: splits} if splits else {})
+
+
+def holds_foreign(stage: Stage) -> bool:
+    """Whether any part of `stage` comes from elsewhere."""
+    return isinstance(stage, Foreign) or any(map(holds_foreign, stage.children()))

@@ -57,6 +57,7 @@ def sgd(
         "exclude only spares leaves from weight_decay, which is not set. "
         "To stop leaves from training, chain gradtx.freeze.",
     )
+    dampening = None if dampening is None else checks.fraction("dampening", dampening)
     decay = []
     if weight_decay is not None:
         decay = [add_decayed_weights(weight_decay, exclude=exclude, stacked=stacked)]

@@ -11,6 +11,7 @@ from gradtx.core.layout import Axes, as_varying
 from gradtx.core.numerics import divide_or
 from gradtx.core.protocol import PyTree
 from gradtx.parallel.batches import check_divides, count_rows
+from gradtx.parallel.loss_scaling import uses_float16
 from gradtx.parallel.objective import Objective, fold_keys, with_keys_of
 from gradtx.parallel.outputs import Outputs, combine, sort_outputs
 
@@ -25,12 +26,16 @@ class Inputs(NamedTuple):
 
 
 class Means(NamedTuple):
-    """The whole batch's results. `grads` has the trained leaves only, as a list."""
+    """The whole batch's results.
+
+    `grads` has the trained leaves only, as a list. `loss_scale` is None unless it was needed.
+    """
 
     loss: Any
     grads: list[Any]
     aux: Outputs
     model_state: PyTree
+    loss_scale: Any
 
 
 def trained_leaves(params: PyTree) -> list[Any]:
@@ -96,18 +101,18 @@ def mean_over_parts(
     else:
         zeros = [jnp.zeros_like(leaf, wide_dtype(leaf)) for leaf in trained]
         carry, outputs = jax.lax.scan(add_part, (zeros, inputs.model_state), each)
-    (grads, model_state), (losses, aux) = carry, outputs
+    (grads, model_state), (losses, aux, scales) = carry, outputs
 
     if axes:
         grads = reduce(grads) if reduce else jax.lax.psum(grads, axes)
     shares = weights / (count * devices)
-    factor = 1 / (count * devices * (1 if inputs.loss_scale is None else inputs.loss_scale))
     loss, shared = combine((losses, aux.shared), shares, axes)
     per_row = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1).reshape(rows, *x.shape[2:]), aux.per_row)
     if axes and model_state is not None:
         model_state = _merged(inputs.model_state, model_state, shares.sum(), axes)
-    grads = [grad * jnp.asarray(factor, grad.dtype) for grad in grads]
-    return Means(loss, grads, Outputs(shared, per_row), model_state)
+    grads = [grad / (count * devices) for grad in grads]
+    scale = None if scales is None else inputs.loss_scale
+    return Means(loss, grads, Outputs(shared, per_row), model_state, scale)
 
 
 def _reshape(x: Any, *leading: int) -> jax.Array:
@@ -134,21 +139,26 @@ def _part(
     batch: PyTree,
     weight: jax.Array,
     number: jax.Array,
-) -> tuple[list[jax.Array], tuple[jax.Array, Outputs], PyTree]:
-    """One part's weighted gradient, its loss and outputs, and the model state after it."""
+) -> tuple[list[jax.Array], tuple[jax.Array, Outputs, jax.Array | None], PyTree]:
+    """One part's weighted gradient, its loss, outputs and loss scale, and the new model state."""
     key = None if inputs.key is None else jax.random.fold_in(inputs.key, number)
     model_state = fold_keys(inputs.model_state, number)
-    factor = (
-        weight if inputs.loss_scale is None else weight * inputs.loss_scale.astype(weight.dtype)
+
+    def loss_of(trained: list[jax.Array], batch: PyTree) -> tuple[jax.Array, Any]:
+        params = with_trained_leaves(inputs.params, trained)
+        loss, new_state, aux = objective(params, batch, model_state, key)
+        loss = widen(loss)
+        return loss * weight.astype(loss.dtype), (loss, new_state, aux)
+
+    weighted, backward, (loss, new_state, aux) = jax.vjp(
+        lambda trained: loss_of(trained, batch), trained, has_aux=True
     )
-
-    def scaled_loss(trained: list[jax.Array], batch: PyTree) -> tuple[jax.Array, Any]:
-        results = objective(with_trained_leaves(inputs.params, trained), batch, model_state, key)
-        loss = widen(results[0])
-        return loss * factor.astype(loss.dtype), results
-
-    grads, (loss, new_state, aux) = jax.grad(scaled_loss, has_aux=True)(trained, batch)
-    grads = [widen(grad) for grad in grads]
+    one, scale = jnp.ones_like(weighted), inputs.loss_scale
+    if scale is not None and uses_float16(backward, one):
+        grads = [widen(grad) for grad in backward(scale.astype(one.dtype))[0]]
+        grads = [grad / scale.astype(grad.dtype) for grad in grads]
+    else:
+        grads, scale = [widen(grad) for grad in backward(one)[0]], None
     new_state = with_keys_of(inputs.model_state, new_state)
     if objective.weight_fn is not None:
         # The mean over no tokens is 0/0, and zero times its gradient is still NaN.
@@ -159,8 +169,8 @@ def _part(
             inputs.model_state,
             new_state,
         )
-    outputs = sort_outputs(objective.caller, aux, batch, lambda b: scaled_loss(trained, b)[1][2])
-    return grads, (loss, outputs), new_state
+    outputs = sort_outputs(objective.caller, aux, batch, lambda b: loss_of(trained, b)[1][2])
+    return grads, (loss, outputs, scale), new_state
 
 
 def _merged(before: PyTree, after: PyTree, share: jax.Array, axes: Axes) -> PyTree:

@@ -14,7 +14,7 @@ from gradtx.parallel.meshes import size_of
 from gradtx.parallel.objective import is_key
 
 
-def put(array: Any, sharding: NamedSharding) -> jax.Array:
+def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """Place an array that every process has in full, or that is global already."""
     if isinstance(array, jax.core.Tracer):
         return array

@@ -119,7 +119,7 @@ def _unmapped(
 
     whole = PartitionSpec()
     per_row = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
-    out_specs = Means(whole, specs, Outputs(whole, per_row), whole)
+    out_specs = Means(whole, specs, Outputs(whole, per_row), whole, whole)
     return jax.jit(with_auto_axes(run, mesh, out_specs))(inputs._replace(params=trained), batch)
 
 

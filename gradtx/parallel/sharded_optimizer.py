@@ -1,7 +1,7 @@
 """Splitting an optimizer's state and work inside the user's own `pmap` or `shard_map`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from gradtx.core.paths import FlatTree
 from gradtx.core.protocol import AnyTransform, PyTree, Transform
 from gradtx.core.scope import Scope
 from gradtx.core.selection import values_by_leaf
-from gradtx.core.stage import Foreign, Pending, Stage, as_stage, as_transform
+from gradtx.core.stage import Pending, Stage, as_stage, as_transform, holds_foreign
 from gradtx.parallel.meshes import (
     as_axes,
     free_dimension,
@@ -91,13 +91,6 @@ class _Sharded(Stage):
         return pending
 
 
-def _foreign_parts(stage: Stage) -> Iterator[Foreign]:
-    if isinstance(stage, Foreign):
-        yield stage
-    for child in stage.children():
-        yield from _foreign_parts(child)
-
-
 @checks.names_errors
 def shard_optimizer(
     tx: AnyTransform, axis_name: Any, *, elementwise: bool = False, param_specs: PyTree = None
@@ -125,7 +118,7 @@ def shard_optimizer(
     inner, axes = as_stage("tx", tx), as_axes(axis_name)
     checks.require(len(axes) == 1, f"axis_name must name one mapped axis, not {axis_name!r}.")
     checks.require(
-        checks.flag("elementwise", elementwise) or not any(_foreign_parts(inner)),
+        checks.flag("elementwise", elementwise) or not holds_foreign(inner),
         "tx holds a transform that is not gradtx's. If it takes a norm, it would see only one "
         "piece of each leaf and be silently wrong. Use gradtx's version, or data_parallel, or "
         "pass elementwise=True if it works element by element.",

@@ -39,7 +39,7 @@ def _per_device(
     return jax.shard_map(
         lambda inputs, batch: mean_over_parts(objective, inputs, batch, axes, reduce),
         in_specs=(whole, rows),
-        out_specs=Means(whole, grad_specs, Outputs(whole, rows), whole),
+        out_specs=Means(whole, grad_specs, Outputs(whole, rows), whole, whole),
         axis_names=set(axes),
         # The check would reject ordinary models, such as a scan whose carry starts at zero.
         check_vma=False,

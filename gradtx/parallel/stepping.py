@@ -8,47 +8,99 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from gradtx.combinators.applying import apply_updates
+from gradtx.combinators.skipping import judge, no_skips
+from gradtx.core.dtypes import is_narrow, typed_like, widen, widen_tree
 from gradtx.core.layout import Axes
-from gradtx.core.norms import global_norm
+from gradtx.core.norms import norm_of_leaves
 from gradtx.core.numerics import increment, zero_count
-from gradtx.core.protocol import PyTree, Transform
+from gradtx.core.paths import FlatTree
+from gradtx.core.protocol import PyTree, Scalar, Transform
+from gradtx.core.scope import Scope
 from gradtx.core.states import reported_values
 from gradtx.parallel.accumulation import (
     Inputs,
+    Means,
     gradient_tree,
     trained_leaves,
     with_trained_leaves,
 )
+from gradtx.parallel.loss_scaling import LossScaling
 from gradtx.parallel.objective import Objective, fold_keys, with_keys_of
 from gradtx.parallel.outputs import Outputs
 from gradtx.parallel.spreading import spread
 from gradtx.parallel.train_state import Placement, TrainState
+from gradtx.transforms.master_weights import current_master, first_masters
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Training:
-    """What to minimise, with what, and where."""
+    """What to minimise, with what, and where. The fields are `data_parallel`'s arguments."""
 
     objective: Objective
     tx: Transform
     mesh: Mesh
     axes: Axes
     span_devices: bool | None
+    skip_nonfinite: bool
+    spike_factor: Scalar | None
+    loss_scaling: LossScaling
 
     def first_state(self, params: PyTree, model_state: PyTree, key: Any) -> TrainState:
         # Copies, so that donating the state leaves the caller's arrays alive.
         params, model_state, key = jax.tree.map(_strong_copy, (params, model_state, key))
-        return TrainState(zero_count(), params, self.tx.init(params), model_state, key)
+        return TrainState(
+            step=zero_count(),
+            params=params,
+            opt_state=self.tx.init(widen_tree(params)),
+            model_state=model_state,
+            key=key,
+            master=first_masters(Scope.of_params(params)),
+            skips=no_skips(),
+            loss_scale=self.loss_scaling.first_state(),
+        )
 
     def step(
         self, placement: Placement, state: TrainState, batch: PyTree
     ) -> tuple[TrainState, dict[str, Any], Outputs]:
         """The next state, the step's metrics and the loss's auxiliary outputs."""
-        key = None if state.key is None else jax.random.fold_in(state.key, state.step)
+        means = self._means(placement, state, batch)
+        # For a complex leaf, the direction of steepest ascent is the conjugate of JAX's gradient.
+        grads = placement.in_pieces([grad.conj() for grad in means.grads])
+        norm = norm_of_leaves(grads, [()] * len(grads), may_overflow=True)
+        state = state._replace(params=_in_pieces(placement, state.params))
+
+        def moved() -> TrainState:
+            return self._moved(placement, state, grads, means)
+
+        metrics = {"loss": means.loss, "grad_norm": norm}
+        if self.skip_nonfinite:
+            statistics = [jnp.isfinite(leaf).all() for leaf in trained_leaves(means.model_state)]
+            judged = jnp.where(jnp.array(statistics, bool).all(), norm, jnp.inf)
+            good, skips = judge(state.skips, judged, self.spike_factor)
+            # One branch around both the update and its use keeps the step in place.
+            new = jax.lax.cond(good, moved, lambda: state)._replace(skips=skips)
+            metrics |= skips.reported()
+        else:
+            new = moved()
+        if means.loss_scale is not None:
+            metrics["loss_scale"] = state.loss_scale.scale
+            scale = self.loss_scaling.next_state(state.loss_scale, jnp.isfinite(norm))
+            new = new._replace(loss_scale=scale)
+        new = new._replace(step=increment(state.step))
+        return new, reported_values(new.opt_state) | metrics, means.aux
+
+    def _means(self, placement: Placement, state: TrainState, batch: PyTree) -> Means:
         has_model_state = bool(jax.tree.leaves(state.model_state))
-        means = spread(
+        inputs = Inputs(
+            params=state.params,
+            model_state=fold_keys(state.model_state, state.step),
+            key=None if state.key is None else jax.random.fold_in(state.key, state.step),
+            # Scaling finds its level by overflowing, so it is safe only where that is skipped.
+            loss_scale=state.loss_scale.scale if self.skip_nonfinite else None,
+        )
+        return spread(
             self.objective,
-            Inputs(state.params, fold_keys(state.model_state, state.step), key),
+            inputs,
             batch,
             mesh=self.mesh.abstract_mesh,
             axes=self.axes,
@@ -57,22 +109,41 @@ class Training:
             span_devices=has_model_state if self.span_devices is None else self.span_devices,
         )
 
-        def in_pieces(leaves: list[jax.Array]) -> list[jax.Array]:
-            return jax.lax.with_sharding_constraint(leaves, [s.spec for s in placement.pieces])
-
-        # For a complex leaf, the direction of steepest ascent is the conjugate of JAX's gradient.
-        grads = gradient_tree(state.params, in_pieces([grad.conj() for grad in means.grads]))
-        params = with_trained_leaves(state.params, in_pieces(trained_leaves(state.params)))
-        updates, opt_state = self.tx.update(grads, state.opt_state, params, value=means.loss)
-        moved = in_pieces(trained_leaves(apply_updates(params, updates)))
-        new = state._replace(
-            step=increment(state.step),
-            params=with_trained_leaves(params, moved),
-            opt_state=opt_state,
+    def _moved(
+        self, placement: Placement, state: TrainState, grads: list[jax.Array], means: Means
+    ) -> TrainState:
+        """The state after an update. The optimizer sees no dtype narrower than float32."""
+        params, masters = FlatTree(state.params), FlatTree(state.master)
+        wide = params.replace(
+            {
+                keys: current_master(_master_of(masters, keys), widen(leaf), leaf.dtype)
+                for keys, leaf in zip(params.keys, params.leaves, strict=True)
+                if is_narrow(leaf)
+            }
+        )
+        gradient = gradient_tree(state.params, grads)
+        updates, opt_state = self.tx.update(gradient, state.opt_state, wide, value=means.loss)
+        moved = FlatTree(_in_pieces(placement, apply_updates(wide, updates)))
+        kept = [keys for keys in masters.keys if masters.get(keys) is not None]
+        return state._replace(
+            params=typed_like(state.params, moved.tree),
+            opt_state=typed_like(state.opt_state, opt_state),
+            master=masters.replace({keys: moved.get(keys) for keys in kept}),
             model_state=with_keys_of(state.model_state, means.model_state),
         )
-        metrics = {"loss": means.loss, "grad_norm": global_norm(grads)} | reported_values(opt_state)
-        return new, metrics, means.aux
+
+
+def _master_of(masters: FlatTree, keys: tuple[str, ...]) -> jax.Array:
+    if masters.get(keys) is None:
+        raise ValueError(
+            f'data_parallel: "{"/".join(keys)}" is narrower than when init saw it. '
+            "Cast the parameters before calling init."
+        )
+    return masters.get(keys)
+
+
+def _in_pieces(placement: Placement, params: PyTree) -> PyTree:
+    return with_trained_leaves(params, placement.in_pieces(trained_leaves(params)))
 
 
 def _strong_copy(leaf: jax.Array) -> jax.Array:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from gradtx.combinators.skipping import SkipCountState
 from gradtx.core.dtypes import is_trainable
 from gradtx.core.layout import Axes, Split
 from gradtx.core.paths import FlatTree, is_hole
 from gradtx.core.protocol import PyTree
+from gradtx.parallel.loss_scaling import LossScaleState
 from gradtx.parallel.meshes import (
     free_dimension,
     size_of,
@@ -30,6 +32,9 @@ class TrainState(NamedTuple):
         opt_state: The optimizer's state.
         model_state: What the model changes by itself, such as batch statistics, or None.
         key: The run's random key, or None. Each step derives its own from it.
+        master: A float32 copy of each narrow parameter, or None if there is none.
+        skips: The counts of skipped steps.
+        loss_scale: The loss scale, which is used only if the loss computes in float16.
     """
 
     step: jax.Array
@@ -37,6 +42,9 @@ class TrainState(NamedTuple):
     opt_state: Any
     model_state: PyTree
     key: Any
+    master: PyTree
+    skips: SkipCountState
+    loss_scale: LossScaleState
 
 
 def model_split(leaf: Any, mesh: Mesh, axes: Axes) -> Split:
@@ -64,6 +72,10 @@ class Placement:
     model_splits: Sequence[Split]
     pieces: Sequence[NamedSharding]
     scatter: Sequence[int | None]
+
+    def in_pieces(self, trained: list[jax.Array]) -> list[jax.Array]:
+        """An array for each trained leaf, split as the optimizer works on it."""
+        return jax.lax.with_sharding_constraint(trained, [piece.spec for piece in self.pieces])
 
 
 def plan(
@@ -106,6 +118,7 @@ def plan(
         state=jax.tree.map(lambda _: sharding(()), shapes)._replace(
             params=like_params(shapes.params, divide=shard == "params"),
             opt_state=like_params(shapes.opt_state, divide=True),
+            master=like_params(shapes.master, divide=True),
         ),
         model_splits=model_splits,
         pieces=[divided(shape, split) for shape, split in trained],

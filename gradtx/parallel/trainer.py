@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from gradtx.combinators.skipping import checked_spike_factor
 from gradtx.core import checks
 from gradtx.core.dtypes import is_array
 from gradtx.core.paths import FlatTree, is_hole
@@ -16,6 +17,7 @@ from gradtx.core.protocol import AnyTransform, PyTree
 from gradtx.core.stage import as_stage, as_transform
 from gradtx.parallel.evaluation import evaluate
 from gradtx.parallel.feeding import Feeder, put
+from gradtx.parallel.loss_scaling import LossScaling
 from gradtx.parallel.meshes import as_axes, with_auto_axes
 from gradtx.parallel.objective import Objective
 from gradtx.parallel.outputs import Outputs
@@ -31,9 +33,12 @@ class _Program(NamedTuple):
 class DataParallel:
     """What `data_parallel` returns. It also unpacks as `init, step`."""
 
-    def __init__(self, training: Training, shard: str) -> None:
+    def __init__(self, training: Training, shard: str, max_skips: int) -> None:
         self._training = training
         self._shard = shard
+        self._max_skips = max_skips
+        self._steps_until_check = 0
+        self._queued: list[jax.Array] = []
         self._feeder = Feeder("data_parallel", training.mesh, training.axes)
         self._programs: dict[Hashable, _Program] = {}
 
@@ -78,11 +83,19 @@ class DataParallel:
 
         Returns:
             The new state, and a dict with `loss`, `grad_norm`, all that `gradtx.metrics` gives,
-            and the loss's auxiliary outputs: a dict's entries by name, anything else as `aux`.
+            `skipped`, `skipped_in_a_row`, `loss_scale` if it is in use, and the loss's auxiliary
+            outputs: a dict's entries by name, anything else as `aux`.
+
+        Raises:
+            FloatingPointError: If the last `max_skips` steps were all skipped. `state` is intact.
         """
         with self._on_mesh((state, batch)):
             batch = self._feeder.batch(batch, self._training.objective.microbatches)
-            return self._program(state).step(state, batch)
+            program = self._program(state)
+            self._watch_skips(state)
+            state, metrics = program.step(state, batch)
+        self._limit_queue(metrics["loss"])
+        return state, metrics
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """The step as a program to inspect, as in `dp.lower(state, batch).compile().as_text()`."""
@@ -118,6 +131,27 @@ class DataParallel:
         splits = self._program(state).placement.model_splits
         function = eval_fn or self._training.objective.loss_fn
         return evaluate(self._training, self._feeder, splits, function, state, batches)
+
+    def _watch_skips(self, state: TrainState) -> None:
+        """Reading the count waits for the device, so read it only when it may be at the limit."""
+        if self._steps_until_check <= 0 and not checks.is_traced(state.skips.skipped_in_a_row):
+            in_a_row = int(state.skips.skipped_in_a_row)
+            if in_a_row >= self._max_skips and self._training.skip_nonfinite:
+                raise FloatingPointError(
+                    f"data_parallel: the last {in_a_row} steps, up to step {int(state.step)}, were "
+                    "all skipped for their gradients. Look for NaN in the data and the loss, or "
+                    "restore a checkpoint and lower the rate. To go on, raise max_skips."
+                )
+            self._steps_until_check = self._max_skips - in_a_row
+        self._steps_until_check -= 1
+
+    def _limit_queue(self, result: jax.Array) -> None:
+        """Several CPU devices can deadlock in jax 0.10 once about 32 steps are queued."""
+        on_cpus = self.mesh.size > 1 and self.mesh.devices.flat[0].platform == "cpu"
+        if on_cpus and not checks.is_traced(result):
+            self._queued.append(result)
+            if len(self._queued) > 4:
+                self._queued.pop(0).block_until_ready()
 
     def _on_mesh(self, arguments: PyTree) -> Any:
         traced = checks.is_traced(*jax.tree.leaves(arguments))
@@ -206,6 +240,10 @@ def data_parallel(
     has_aux: bool = False,
     axis_name: Any = "data",
     span_devices: bool | None = None,
+    skip_nonfinite: bool = True,
+    max_skips: int = 50,
+    spike_factor: float | None = None,
+    loss_scaling: LossScaling = LossScaling(),  # noqa: B008 (it is immutable)
 ) -> DataParallel:
     """Train on all devices, with the result of one device on the whole batch.
 
@@ -223,6 +261,11 @@ def data_parallel(
         span_devices: Whether each microbatch is one array over all devices, so that BatchNorm or a
             contrastive loss sees all its rows. That costs one reduction of the gradient for each
             microbatch instead of each step. By default it is on when there is a model state.
+        skip_nonfinite: Whether a step whose gradient or model state is not finite changes nothing
+            but the counters. Turning this off turns loss scaling off too.
+        max_skips: After this many skipped steps in a row, `step` raises.
+        spike_factor: If given, also skip finite spikes, as `gradtx.skip_nonfinite` does.
+        loss_scaling: The bounds and pace of the loss scale, for a loss that computes in float16.
 
     >>> dp = gradtx.data_parallel(lambda w, x: jnp.mean((w - x) ** 2), gradtx.sgd(0.5))
     >>> state, metrics = dp.step(dp.init(0.0), np.full(8 * jax.device_count(), 3.0))
@@ -244,4 +287,12 @@ def data_parallel(
         f"the mesh has the axes {mesh.axis_names}, and not {axis_name!r}. "
         "Pass the one over which to split the batch as axis_name.",
     )
-    return DataParallel(Training(objective, transform, mesh, axes, span_devices), shard)
+    if not isinstance(loss_scaling, LossScaling):
+        raise TypeError(f"data_parallel: loss_scaling must be a LossScaling, not {loss_scaling!r}.")
+    skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
+    checks.require(skip_nonfinite or spike_factor is None, "spike_factor needs skip_nonfinite.")
+    spikes = checked_spike_factor(spike_factor)
+    training = Training(
+        objective, transform, mesh, axes, span_devices, skip_nonfinite, spikes, loss_scaling
+    )
+    return DataParallel(training, shard, checks.count("max_skips", max_skips))

@@ -17,9 +17,13 @@ from gradtx.core.stage import Pending, Stage, as_transform
 
 
 class MasterWeightsState(NamedTuple):
-    """`master` has holes at wide leaves, and is None if no leaf is narrow."""
-
     master: PyTree
+
+
+def first_masters(scope: Scope) -> PyTree:
+    """A float32 copy of each narrow parameter and holes for the rest, or None if none is narrow."""
+    narrow = scope.only(index for index in scope.active if is_narrow(scope.params[index]))
+    return narrow.map(lambda param: param) if narrow.active else None
 
 
 def current_master(master: jax.Array, param: jax.Array, dtype: Any) -> jax.Array:
@@ -51,8 +55,7 @@ class _MasterWeights(Stage):
             # optax.tree_map_params is probing. A plain leaf here has it pass over the copies,
             # whose holes would not match the user's tree.
             return MasterWeightsState(0)
-        narrow = scope.only(index for index in scope.active if is_narrow(scope.params[index]))
-        return MasterWeightsState(narrow.map(lambda param: param) if narrow.active else None)
+        return MasterWeightsState(first_masters(scope))
 
     def run(self, flow: Flow, scope: Scope, state: MasterWeightsState) -> Pending:
         masters = FlatTree(state.master)

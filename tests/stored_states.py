@@ -1,0 +1,85 @@
+"""The runs behind tests/fixtures: states and a checkpoint as a released gradtx stored them.
+
+Those files never change. For a new optimizer or format version, add files with
+`python -m tests.stored_states`, which leaves existing ones alone.
+"""
+
+from pathlib import Path
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import gradtx
+from gradtx.parallel.checkpoints import FORMAT_VERSION
+
+FIXTURES = Path(__file__).parent / "fixtures"
+RATE = gradtx.linear_schedule(0.1, 0.01, 10)
+OPTIMIZERS = {
+    "sgd": gradtx.sgd(0.1, 0.9),
+    "sgd_dampened": gradtx.sgd(RATE, 0.9, dampening=0.1, weight_decay=0.1),
+    "nesterov": gradtx.nesterov(RATE),
+    "adagrad": gradtx.adagrad(RATE),
+    "rmsprop": gradtx.rmsprop(RATE, centered=True, momentum=0.5, bias_correction=True),
+    "adam": gradtx.adam(0.1),
+    "adamw": gradtx.adamw(RATE, weight_decay=RATE),
+    "lars": gradtx.lars(RATE, 0.1, trust_coefficient=0.1),
+    "lamb": gradtx.lamb(RATE, max_grad_norm=1.0, record_ratios=True),
+    "wrappers": gradtx.skip_nonfinite(
+        gradtx.accumulate(
+            gradtx.partition(
+                {"a": gradtx.narrow_moments(gradtx.adam(RATE)), "b": gradtx.ema(0.5)},
+                {"kernel": "a", "bias": "b"},
+            ),
+            2,
+        )
+    ),
+}
+ROWS = np.sin(np.arange(16, dtype=np.float32)).reshape(8, 2)
+
+
+def first_params():
+    return {"kernel": jnp.array([[1.0, -2.0], [0.5, 3.0]]), "bias": jnp.ones(2, jnp.bfloat16)}
+
+
+def loss_fn(params, rows):
+    return jnp.mean((rows @ params["kernel"] + params["bias"].astype(float)[None] - 3) ** 2)
+
+
+def stepped(tx, params, state, steps):
+    for _ in range(steps):
+        updates, state = jax.jit(tx.update)(jax.grad(loss_fn)(params, ROWS), state, params)
+        params = gradtx.apply_updates(params, updates)
+    return params, state
+
+
+def own_run(tx, steps):
+    return stepped(tx, first_params(), tx.init(first_params()), steps)
+
+
+def trainer():
+    def with_state(params, rows, model_state, key):
+        return loss_fn(params, rows), {"seen": model_state["seen"] + rows.mean()}
+
+    return gradtx.data_parallel(with_state, OPTIMIZERS["lamb"])
+
+
+def training_run(dp, steps, state=None):
+    state = state or dp.init(first_params(), model_state={"seen": 0.0}, key=jax.random.key(7))
+    for _ in range(steps):
+        state, _ = dp.step(state, ROWS)
+    return state
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
+    folder = FIXTURES / f"format_{FORMAT_VERSION}"
+    folder.mkdir(exist_ok=True)
+    for name, tx in OPTIMIZERS.items():
+        if not (path := folder / f"{name}.msgpack").exists():
+            path.write_bytes(flax.serialization.to_bytes(own_run(tx, 3)))
+    if not (folder / "run").exists():
+        gradtx.save(folder / "run", training_run(trainer(), 3))
+        for marker in (folder / "run").rglob("commit_success.txt"):
+            marker.write_text("")  # Orbax notes the absolute path there, and never reads it
