@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Mapping
 from importlib import metadata
+from typing import Any
 
 import jax
 import numpy as np
@@ -52,3 +53,28 @@ def machine(*packages: str) -> str:
     cores = f"{os.cpu_count()} {platform.machine()} CPU cores"
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "optax", *packages))
     return f"{cores if device.platform == 'cpu' else device.device_kind}; {versions}"
+
+
+class Loop:
+    """A step function with the state that it carries."""
+
+    def __init__(self, step: Callable[[Any], Any], state: Any) -> None:
+        self.step, self.state = step, state
+
+    def __call__(self) -> Any:
+        self.state = self.step(self.state)
+        return self.state
+
+
+def check_same_change(start: Any, ends: Mapping[str, Any], tolerance: float) -> None:
+    """Refuse to time runs that have not moved the parameters alike."""
+
+    def change(end: Any) -> np.ndarray:
+        pairs = zip(jax.tree.leaves(end), jax.tree.leaves(start), strict=True)
+        return np.concatenate([np.ravel(np.asarray(a, "f") - np.asarray(b, "f")) for a, b in pairs])
+
+    (first_name, first), *others = ends.items()
+    expected = change(first)
+    for name, end in others:
+        if not np.linalg.norm(change(end) - expected) < tolerance * np.linalg.norm(expected):
+            raise AssertionError(f"{first_name} and {name} disagree")

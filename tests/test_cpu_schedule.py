@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
-from benchmarks.steps import step_function
+from benchmarks.contenders import step_function
 from benchmarks.trees import resnet_50
 from tests.trees import assert_close, random_tree
 

@@ -1,0 +1,93 @@
+"""`dp.step` beside hand-written `shard_map` steps with Optax's AdamW, on the same devices."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from tqdm import tqdm
+
+import gradtx
+from benchmarks import models
+from benchmarks.timing import (
+    Loop,
+    check_same_change,
+    interleaved,
+    machine,
+    ratio_text,
+    summary,
+    table,
+)
+
+ROUNDS = 21
+WHOLE, SPLIT = jax.P(), jax.P("data")
+
+
+def by_hand(workload: models.Workload, mesh: Mesh, shard: str, microbatches: int) -> Loop:
+    """Every leaf's first axis is taken to divide. Microbatches go through optax.MultiSteps."""
+    tx: Any = optax.adamw(1e-3)
+    tx = optax.MultiSteps(tx, microbatches) if microbatches > 1 else tx
+
+    def own_piece(whole: jax.Array) -> jax.Array:
+        size = len(whole) // mesh.size
+        return jax.lax.dynamic_slice_in_dim(whole, jax.lax.axis_index("data") * size, size)
+
+    def step(state: Any, batch: Any) -> Any:
+        params, opt_state = state
+        grads = jax.grad(workload.loss_fn)(params, batch)
+        if shard == "none":
+            updates, opt_state = tx.update(jax.lax.pmean(grads, "data"), opt_state, params)
+            return optax.apply_updates(params, updates), opt_state
+        grads = jax.tree.map(
+            lambda g: jax.lax.psum_scatter(g, "data", tiled=True) / mesh.size, grads
+        )
+        pieces = jax.tree.map(own_piece, params)
+        updates, opt_state = tx.update(grads, opt_state, pieces)
+        return jax.lax.all_gather(
+            optax.apply_updates(pieces, updates), "data", tiled=True
+        ), opt_state
+
+    opt_state = tx.init(workload.params)
+    specs = (
+        WHOLE,
+        jax.tree.map(lambda x: SPLIT if x.ndim and shard != "none" else WHOLE, opt_state),
+    )
+    mapped = jax.shard_map(
+        step, mesh=mesh, in_specs=(specs, SPLIT), out_specs=specs, check_vma=False
+    )
+    compiled = jax.jit(mapped, donate_argnums=0)
+
+    def whole_step(state: Any) -> Any:
+        for first in range(microbatches):
+            part = jax.tree.map(lambda x, first=first: x[first::microbatches], workload.batch)
+            state = compiled(state, jax.device_put(part, NamedSharding(mesh, SPLIT)))
+        return state
+
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    return Loop(whole_step, jax.device_put(jax.device_get((workload.params, opt_state)), shardings))
+
+
+def by_gradtx(workload: models.Workload, mesh: Mesh, shard: Any, microbatches: int) -> Loop:
+    dp = gradtx.data_parallel(workload.loss_fn, gradtx.adamw(1e-3), mesh, microbatches, shard=shard)
+    return Loop(lambda state: dp.step(state, workload.batch)[0], dp.init(workload.params))
+
+
+def main() -> None:
+    jax.config.update("jax_num_cpu_devices", 2)
+    mesh = Mesh(np.array(jax.devices()[:4]), ("data",))
+    workload, rows = models.transformer(8 * mesh.size), []
+    for shard, microbatches in tqdm([("none", 1), ("state", 1), ("none", 8)], desc="parallel"):
+        ours, theirs = (make(workload, mesh, shard, microbatches) for make in (by_gradtx, by_hand))
+        check_same_change(workload.params, {"gradtx": ours().params, "by hand": theirs()[0]}, 1e-2)
+        times = interleaved({"ours": ours, "theirs": theirs}, ROUNDS)
+        ratio = ratio_text(summary(times["theirs"] / times["ours"]))
+        rows.append(
+            [f'"{shard}"', str(microbatches), f"{1000 * summary(times['ours'])[1]:.0f}", ratio]
+        )
+    print(f"Measured on {machine('flax')}, as {mesh.size} devices, in {ROUNDS} rounds.\n")
+    print(table(["`shard`", "Microbatches", "`dp.step`, ms", "By hand ÷ `dp.step`"], rows))
+
+
+if __name__ == "__main__":
+    main()
