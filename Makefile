@@ -14,7 +14,7 @@ demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,6 +11,8 @@ import gradtx
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, count, loss_fn, mesh_of, on_one_device, run
 from tests.trees import assert_close, assert_equal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def trainer(devices, shard):
     return gradtx.data_parallel(loss_fn, OPTIMIZERS["lamb"], mesh_of(devices), 1, count, shard)

@@ -12,6 +12,8 @@ from gradtx.testing import check_transform
 from tests.catalogue import TRANSFORMS
 from tests.trees import assert_equal, first_update, gradients, lenient, random_tree, train
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 every_transform = pytest.mark.parametrize("tx", TRANSFORMS.values(), ids=TRANSFORMS)
 
 
@@ -29,7 +31,7 @@ def test_the_catalogue_has_every_transform():
 def test_conformance(tx):
     with lenient() if tx is TRANSFORMS["chain"] else jax.numpy_dtype_promotion("strict"):
         # Where rounding is random, a piece is rounded otherwise than the whole.
-        check_transform(tx, tolerance=0.02 if tx is TRANSFORMS["narrow_moments"] else 1e-5)
+        check_transform(tx, **{"tolerance": 0.02} if tx is TRANSFORMS["narrow_moments"] else {})
 
 
 @every_transform

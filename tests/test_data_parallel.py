@@ -1,3 +1,4 @@
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from flax import nnx
 import gradtx
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, batch, count, loss_fn, mesh_of, run
 from tests.trees import assert_close, assert_equal, lenient
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 ROWS = [
     np.random.default_rng(seed).normal(seed, 2, (32, 4)).astype(np.float32) for seed in range(3)
@@ -153,7 +156,7 @@ def nnx_run(devices, **options):
     graph, params, rest = nnx.split(Nnx(), nnx.Param, ...)
 
     def loss(params, x, model_state):
-        model = nnx.merge(graph, params, model_state, copy=True)
+        model = nnx.merge(graph, params, model_state)
         hidden = model.dropout(model.norm(model.linear(x)))
         return jnp.mean(jnp.sin(hidden)), nnx.split(model, nnx.Param, ...)[2], hidden != 0
 
@@ -195,12 +198,56 @@ def test_evaluation_counts_every_row_once(size):
     assert_close(result, scores(PARAMS, data))
 
 
+def test_accumulate_gets_each_batchs_weight_and_an_empty_batch_is_no_step():
+    def masked_mean(w, batch):
+        return jnp.sum(w * batch["x"] * batch["mask"]) / count(batch)
+
+    tx = gradtx.accumulate(gradtx.sgd(1.0, weight_decay=0.5), 2)
+    dp = gradtx.data_parallel(masked_mean, tx, weight_fn=count)
+    state = dp.init(2.0)
+    for x, tokens in [(4.0, 1), (9.0, 0), (0.0, 3)]:
+        state, metrics = dp.step(state, {"x": np.full(8, x), "mask": 1.0 * (np.arange(8) < tokens)})
+    assert (state.params, metrics["skipped"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.skip_nonfinite(gradtx.chain(gradtx.sgd(1.0), gradtx.freeze("frozen"))),
+        gradtx.partition(
+            {"w": gradtx.sgd(1.0), "frozen": gradtx.freeze(True)}, {"frozen": "frozen", "w": "w"}
+        ),
+    ],
+)
+def test_a_frozen_leafs_gradient_counts_for_nothing(tx):
+    dp = gradtx.data_parallel(lambda p, x: jnp.sqrt(p["frozen"]) + p["w"] * x.mean(), tx)
+    state, metrics = dp.step(dp.init({"frozen": 0.0, "w": 0.0}), np.ones(8))
+    assert (state.params, metrics["grad_norm"]) == ({"frozen": 0, "w": -1}, 1)
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_a_loss_may_constrain_its_rows_to_the_data_axis(axis_type):
+    place = jax.lax.with_sharding_constraint if axis_type == "Auto" else jax.sharding.reshard
+    mesh = jax.make_mesh((8,), ("data",), (getattr(jax.sharding.AxisType, axis_type),))
+    dp = gradtx.data_parallel(
+        lambda w, x: place(w * x, jax.P("data")).mean(), gradtx.sgd(1.0), mesh, 2
+    )
+    assert_close(dp.step(dp.init(0.0), ROWS[1])[0].params, -ROWS[1].mean())
+
+
 def trainer(loss=loss_fn, **options):
     return gradtx.data_parallel(loss, gradtx.sgd(0.1), **options)
 
 
 def stepped(dp, rows):
     return dp.step(dp.init(PARAMS), rows)
+
+
+def stepped_twice():
+    dp = trainer()
+    state = dp.init(PARAMS)
+    dp.step(state, BATCHES[0])
+    dp.step(state, BATCHES[0])
 
 
 def evaluated(batches, eval_fn=None, **given):
@@ -223,6 +270,10 @@ def evaluated(batches, eval_fn=None, **given):
         (lambda: gradtx.data_parallel(loss_fn, gradtx.adam), "tx must be a transform.*Call it"),
         (lambda: trainer().step(PARAMS, BATCHES[0]), "the state that init returned"),
         (lambda: trainer().init({"f": jnp.tanh}), '"params/f" is a .*not an array'),
+        (lambda: trainer().init(nnx.state(Nnx())), "is model state, not a parameter"),
+        (lambda: trainer().init(Linen().init(jax.random.key(0), ROWS[0])), "is model state"),
+        (lambda: trainer().init(eqx.nn.MultiheadAttention(1, 2, key=jax.random.key(0))), "setting"),
+        (stepped_twice, "already given to a step"),
         (lambda: evaluated(BATCHES[0]), r"Pass \[batch\]"),
         (lambda: evaluated([]), "no rows"),
         (lambda: evaluated(BATCHES, key=jax.random.key(0)), "needs an eval_fn"),

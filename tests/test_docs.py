@@ -15,6 +15,8 @@ import pytest
 import gradtx
 from tests.trees import lenient
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FUNCTIONS = [name for name in gradtx.__all__ if inspect.isfunction(getattr(gradtx, name))]
@@ -29,7 +31,8 @@ def test_docstring_has_an_example_that_runs(name):
     names = {"gradtx": gradtx, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
     text = inspect.getdoc(getattr(gradtx, name))
     example = doctest.DocTestParser().get_doctest(text, names | {"tempfile": tempfile}, name, "", 0)
-    results = doctest.DocTestRunner().run(example)
+    with lenient():
+        results = doctest.DocTestRunner().run(example)
     assert results.attempted and not results.failed
 
 

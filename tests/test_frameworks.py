@@ -14,6 +14,8 @@ import gradtx
 from tests.catalogue import TRANSFORMS
 from tests.trees import assert_close, assert_equal, first_update, lenient
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = jnp.asarray(np.random.default_rng(0).normal(size=(8, 4)), jnp.float32)
 
 

@@ -73,6 +73,21 @@ def test_every_optimizer_follows_float32(name, dtype):
     assert_close(train(tx, params, grads)[0], expected, rtol=float(jnp.finfo(dtype).eps), atol=1e-4)
 
 
+@pytest.mark.parametrize("later", [gradtx.scale(0.1), optax.scale(0.1)])
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        gradtx.skip_nonfinite(gradtx.sgd(0.1)),
+        gradtx.accumulate(gradtx.sgd(0.1), 2),
+        optax.chain(gradtx.sgd(0.1)),
+    ],
+)
+def test_a_transform_that_the_master_weights_would_miss_is_refused(wrapped, later):
+    after_ones(gradtx.chain(wrapped, later), 2, jnp.float32)
+    with pytest.raises(ValueError, match="Move that transform inside the wrapper"):
+        after_ones(gradtx.chain(wrapped, later), 2)
+
+
 def test_weights_set_by_the_user_stay():
     tx = gradtx.sgd(0.001)
     _, state = after_ones(tx, 3)

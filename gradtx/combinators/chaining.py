@@ -20,6 +20,9 @@ class _Freeze(Stage):
     def frozen(self, scope: Scope) -> Scope:
         return scope.chosen(self._mask, self._stacked.stacked_axes(scope.tree, scope.active))
 
+    def trained(self, scope: Scope) -> Scope:
+        return scope.apart_from(self.frozen(scope).active)
+
     def init(self, scope: Scope) -> EmptyState:
         self.frozen(scope)  # a pattern that matches nothing is reported here
         return EmptyState()
@@ -42,12 +45,11 @@ class _Chain(Stage):
     def children(self) -> tuple[Stage, ...]:
         return self._stages
 
-    def _trained(self, scope: Scope) -> Scope:
-        frozen = {index for freeze in self._freezes for index in freeze.frozen(scope).active}
-        return scope.only(index for index in scope.active if index not in frozen)
+    def _unfrozen(self, scope: Scope) -> Scope:
+        return scope.apart_from(i for freeze in self._freezes for i in freeze.frozen(scope).active)
 
     def init(self, scope: Scope) -> tuple[Any, ...]:
-        trained = self._trained(scope)
+        trained = self._unfrozen(scope)
         return tuple(stage.init(trained) for stage in self._stages)
 
     def run(self, flow: Flow, scope: Scope, state: tuple[Any, ...]) -> Pending:
@@ -59,7 +61,7 @@ class _Chain(Stage):
             )
         for freeze in self._freezes:
             freeze.run(flow, scope, EmptyState())
-        trained = self._trained(scope)
+        trained = self._unfrozen(scope)
         pending = [
             stage.run(flow, trained, own) for stage, own in zip(self._stages, state, strict=True)
         ]

@@ -42,6 +42,7 @@ def run_if(
     updates, state = jax.lax.cond(due, run, rest) if is_traced(due) else run() if due else rest()
     for index, update in updates.items():
         flow.put(index, update)
+    flow.close_mastered(scope, state)
     return state
 
 

@@ -38,6 +38,10 @@ def _run_masked(
     return lambda: MaskedState(pending())
 
 
+def _frozen_by(inner: Stage, scope: Scope) -> set[int]:
+    return set(scope.active) - set(inner.trained(scope).active)
+
+
 class _Masked(Stage):
     def __init__(
         self, inner: Stage, mask: Selection, stacked: Selection, mask_keywords: bool
@@ -52,6 +56,9 @@ class _Masked(Stage):
 
     def _chosen(self, scope: Scope) -> Scope:
         return scope.chosen(self._mask, self._stacked.stacked_axes(scope.tree, scope.active))
+
+    def trained(self, scope: Scope) -> Scope:
+        return scope.apart_from(_frozen_by(self._inner, self._chosen(scope)))
 
     def init(self, scope: Scope) -> MaskedState:
         return MaskedState(self._inner.init(self._chosen(scope)))
@@ -126,6 +133,12 @@ class _Partition(Stage):
                 'End it with "*" and the label for all other leaves.'
             )
         return dict(sorted(labels.items()))
+
+    def trained(self, scope: Scope) -> Scope:
+        groups = self._groups(scope).items()
+        return scope.apart_from(
+            i for k, group in groups for i in _frozen_by(self._stages[k], group)
+        )
 
     def init(self, scope: Scope) -> PartitionState:
         groups = self._groups(scope)

@@ -88,7 +88,9 @@ class _SkipNonfinite(Stage):
             # must still count it, or its windows would slip.
             empty = jnp.asarray(flow.keywords["weight"]) == 0
             grads = {index: jnp.where(empty, 0, grad) for index, grad in grads.items()}
-        norm = norm_of_leaves(list(grads.values()), flow.axes(scope), may_overflow=True)
+        trained = self.trained(scope)
+        judged = [grads[index] for index in trained.active]
+        norm = norm_of_leaves(judged, flow.axes(trained), may_overflow=True)
         if mapped := jax.sharding.get_abstract_mesh().manual_axes:
             # Devices may hold different pieces of the gradient, and must all decide alike.
             norm = jax.lax.stop_gradient(jnp.where(jnp.isnan(norm), jnp.inf, norm))

@@ -14,6 +14,7 @@ from gradtx.core.paths import FlatTree
 from gradtx.core.protocol import PyTree
 from gradtx.core.scheduling import run_jobs
 from gradtx.core.scope import Scope
+from gradtx.core.states import find_states
 
 
 class Task(NamedTuple):
@@ -42,6 +43,8 @@ class Flow:
         self._updates: dict[int, Any] = dict(enumerate(self.tree.leaves))
         self._queued: dict[int, list[Task]] = {}
         self._last: dict[int, Task] = {}
+        self._name = name
+        self._final: set[int] = set()
         given_splits = self.keywords.pop(SPLITS_KEYWORD, {})
         self.splits: dict[int, Split] = {
             index: given_splits.get(keys, ()) for index, keys in enumerate(self.tree.keys)
@@ -78,10 +81,28 @@ class Flow:
 
     def queue(self, index: int, task: Task, *, last: bool = False) -> None:
         """Add a rule at a leaf. A `last` one waits until the flow finishes."""
+        self.check_open(index)
         if last:
             self._last[index] = task
         else:
             self._queued.setdefault(index, []).append(task)
+
+    def close_mastered(self, scope: Scope, state: Any) -> None:
+        """Note the updates that a wrapper with this `state` has already added to master weights."""
+        for _, found in find_states(
+            state, lambda node: getattr(node, "_fields", ()) == ("master",)
+        ):
+            masters = FlatTree(found.master)
+            self._final |= {i for i in scope.active if masters.get(self.tree.keys[i]) is not None}
+
+    def check_open(self, index: int) -> None:
+        """Refuse to change an update that its master weight would then not follow."""
+        if index in self._final:
+            raise ValueError(
+                f'{self._name}: "{self.tree.paths[index]}" is narrow, and a wrapped optimizer has '
+                "already moved its master weight, so a later transform would be ignored or stop "
+                "it. Move that transform inside the wrapper, as in skip_nonfinite(chain(tx, it))."
+            )
 
     def put(self, index: int, update: jax.Array) -> None:
         """Replace an update that has no rules waiting."""
@@ -138,7 +159,7 @@ class Flow:
         fork = copy.copy(self)
         fork._updates, fork._queued, fork._last = dict(updates), {}, {}
         fork.dtypes, fork.splits = dict(self.dtypes), dict(self.splits)
-        fork.keywords = dict(self.keywords)
+        fork.keywords, fork._final = dict(self.keywords), set(self._final)
         if piece_of is not None:
             fork.params = {i: piece_of(i, p) if i in updates else p for i, p in self.params.items()}
         return fork

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.dtypes import is_array, is_trainable, real_dtype, wide_dtype, widen
-from gradtx.core.paths import FlatTree, Keys
+from gradtx.core.paths import FlatTree
 from gradtx.core.protocol import MaskedNode, PyTree
 from gradtx.core.selection import Selection
 
@@ -38,11 +38,11 @@ class Scope:
         return self.only(selection.pick(self.tree, self.active, stacked_axes))
 
     def without(self, selection: Selection, stacked_axes: Mapping[int, int]) -> "Scope":
-        left_out = set(selection.pick(self.tree, self.active, stacked_axes))
-        return self.only(index for index in self.active if index not in left_out)
+        return self.apart_from(selection.pick(self.tree, self.active, stacked_axes))
 
-    def keys(self) -> list[Keys]:
-        return [self.tree.keys[index] for index in self.active]
+    def apart_from(self, positions: Iterable[int]) -> "Scope":
+        left_out = set(positions)
+        return self.only(index for index in self.active if index not in left_out)
 
     def tree_of(self, values: Mapping[int, Any]) -> PyTree:
         """A tree with `values` at the active positions and holes for all other arrays."""

@@ -32,6 +32,12 @@ class Stage(abc.ABC):
         """The stages directly inside this one."""
         return ()
 
+    def trained(self, scope: Scope) -> Scope:
+        """The leaves of `scope` that this stage does not freeze."""
+        for child in self.children():
+            scope = child.trained(scope)
+        return scope
+
 
 class _Update:
     """An `update` function that remembers its stage.
@@ -91,6 +97,8 @@ class Foreign(Stage):
         return self.transform.init(scope.tree_of(scope.params))
 
     def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        for index in scope.active:
+            flow.check_open(index)
         updates = scope.tree_of(flow.handed_on(scope))
         params = None
         if flow.param_tree is not None:
@@ -106,6 +114,7 @@ class Foreign(Stage):
         returned = FlatTree(updates)
         for index in scope.active:
             flow.put(index, returned.get(flow.tree.keys[index]))
+        flow.close_mastered(scope, state)
         return lambda: state
 
     def _keywords(self, flow: Flow) -> dict[str, Any]:

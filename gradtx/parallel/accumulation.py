@@ -32,6 +32,7 @@ class Means(NamedTuple):
     """
 
     loss: Any
+    weight: Any
     grads: list[Any]
     aux: Outputs
     model_state: PyTree
@@ -81,7 +82,7 @@ def mean_over_parts(
     check_divides(objective.caller, rows * devices, devices, count)
     # Microbatch m takes rows m, m + count, ...: the same rows however many devices share them.
     parts = jax.tree.map(lambda x: jnp.swapaxes(_reshape(x, rows // count, count), 0, 1), batch)
-    weights = _relative_weights(objective, parts, rows // count, axes)
+    weights, mean_weight = _relative_weights(objective, parts, rows // count, axes)
     # Made varying, the parameters get this device's own gradient, and not a sum at every use.
     trained = [as_varying(jnp.asarray(leaf), axes) for leaf in trained_leaves(inputs.params)]
     first_part = count * jax.lax.axis_index(axes) if axes else 0
@@ -112,24 +113,28 @@ def mean_over_parts(
         model_state = _merged(inputs.model_state, model_state, shares.sum(), axes)
     grads = [grad / (count * devices) for grad in grads]
     scale = None if scales is None else inputs.loss_scale
-    return Means(loss, grads, Outputs(shared, per_row), model_state, scale)
+    return Means(
+        loss, mean_weight * count * devices, grads, Outputs(shared, per_row), model_state, scale
+    )
 
 
 def _reshape(x: Any, *leading: int) -> jax.Array:
     return jnp.reshape(x, (*leading, *x.shape[1:]))
 
 
-def _relative_weights(objective: Objective, parts: PyTree, rows: int, axes: Axes) -> jax.Array:
-    """Each part's weight over the mean weight of all parts.
+def _relative_weights(
+    objective: Objective, parts: PyTree, rows: int, axes: Axes
+) -> tuple[jax.Array, jax.Array]:
+    """Each part's weight over the mean weight of all parts, and that mean.
 
     The weights scale the loss and not its gradient, so that they also reach what a collective in
     the loss sends to other devices. Being near 1, they keep a float16 backward pass in range.
     """
     if objective.weight_fn is None:
-        return jnp.ones(objective.microbatches, float)
+        return jnp.ones(objective.microbatches, float), jnp.array(rows, float)
     weights = jax.vmap(lambda part: objective.weight(part, rows))(parts)
     mean = jax.lax.pmean(as_varying(weights.mean(), axes), axes) if axes else weights.mean()
-    return divide_or(0, weights, mean)
+    return divide_or(0, weights, mean), mean
 
 
 def _part(
@@ -142,10 +147,11 @@ def _part(
 ) -> tuple[list[jax.Array], tuple[jax.Array, Outputs, jax.Array | None], PyTree]:
     """One part's weighted gradient, its loss, outputs and loss scale, and the new model state."""
     key = None if inputs.key is None else jax.random.fold_in(inputs.key, number)
-    model_state = fold_keys(inputs.model_state, number)
 
     def loss_of(trained: list[jax.Array], batch: PyTree) -> tuple[jax.Array, Any]:
         params = with_trained_leaves(inputs.params, trained)
+        # Built in here, because NNX lets the loss change only variables that were made in it.
+        model_state = fold_keys(inputs.model_state, number)
         loss, new_state, aux = objective(params, batch, model_state, key)
         loss = widen(loss)
         return loss * weight.astype(loss.dtype), (loss, new_state, aux)

@@ -12,9 +12,10 @@ import numpy as np
 from gradtx.core import checks
 from gradtx.core.dtypes import is_array
 from gradtx.core.extras import import_extra
-from gradtx.core.paths import FlatTree, Keys, is_hole
+from gradtx.core.paths import FlatTree, Keys
 from gradtx.core.protocol import PyTree
 from gradtx.parallel.objective import is_key
+from gradtx.parallel.parameters import refuse_objects
 
 FORMAT_VERSION = 1
 _PREFIX = "gradtx"
@@ -31,16 +32,8 @@ def _location(directory: str | os.PathLike[str]) -> str:
 
 
 def _arrays_of(tree: FlatTree) -> dict[Keys, Any]:
-    arrays = {}
-    for keys, path, leaf in zip(tree.keys, tree.paths, tree.leaves, strict=True):
-        if is_array(leaf):
-            arrays[keys] = leaf
-        elif not is_hole(leaf):
-            raise TypeError(
-                f'{checks.caller()}: "{path}" is a {type(leaf).__name__}, not an array. '
-                "Pass only the arrays, as nnx.state or equinox.filter give them."
-            )
-    return arrays
+    refuse_objects(checks.caller(), tree.tree)
+    return {keys: leaf for keys, leaf in zip(tree.keys, tree.leaves, strict=True) if is_array(leaf)}
 
 
 def _raw(leaf: Any) -> Any:

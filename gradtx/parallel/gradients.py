@@ -21,6 +21,7 @@ from gradtx.parallel.batches import count_rows
 from gradtx.parallel.meshes import as_axes, mapped_size, size_of, split_of, with_auto_axes
 from gradtx.parallel.objective import Objective
 from gradtx.parallel.outputs import Outputs
+from gradtx.parallel.parameters import refuse_settings
 from gradtx.parallel.spreading import spread
 
 
@@ -32,7 +33,7 @@ def value_and_grad(
     weight_fn: Callable[[PyTree], Any] | None = None,
     *,
     has_aux: bool = False,
-    span_devices: bool = False,
+    span_devices: bool | None = None,
 ) -> Callable[..., tuple[Any, PyTree]]:
     """The loss and gradient of the whole batch, however it is split.
 
@@ -52,8 +53,8 @@ def value_and_grad(
         has_aux: Whether `loss_fn` returns `(loss, aux)`. In `aux`, floats are averaged like the
             loss, integers are summed, and arrays with an entry for each row keep their rows.
         span_devices: Under plain `jit`, keep each microbatch as one array over all devices. Use
-            it if the loss mixes rows or names the data axis in a sharding. It costs one reduction
-            of the gradient for each microbatch.
+            it if the loss mixes rows. It costs one reduction of the gradient for each microbatch.
+            By default it is on only if the loss names the data axis in a sharding.
 
     >>> loss_fn = lambda w, x: jnp.mean(w * x)
     >>> loss, grad = gradtx.value_and_grad(loss_fn, microbatches=2)(2.0, jnp.arange(1.0, 5.0))
@@ -61,11 +62,13 @@ def value_and_grad(
     (5.0, 2.5)
     """
     objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
-    axes, span_devices = as_axes(axis_name), checks.flag("span_devices", span_devices)
+    axes = as_axes(axis_name)
+    span_devices = None if span_devices is None else checks.flag("span_devices", span_devices)
 
     def loss_and_grad(
         params: PyTree, batch: PyTree, key: jax.Array | None = None
     ) -> tuple[Any, PyTree]:
+        refuse_settings("value_and_grad", params)
         inputs = Inputs(params, key=key)
         if axes and mapped_size(axes) is not None:
             means = mean_over_parts(objective, inputs, batch, axes)
@@ -78,7 +81,7 @@ def value_and_grad(
 
 
 def _unmapped(
-    objective: Objective, inputs: Inputs, batch: PyTree, axes: Axes, span_devices: bool
+    objective: Objective, inputs: Inputs, batch: PyTree, axes: Axes, span_devices: bool | None
 ) -> Means:
     rows = count_rows(objective.caller, batch)
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(batch)]
@@ -119,7 +122,7 @@ def _unmapped(
 
     whole = PartitionSpec()
     per_row = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
-    out_specs = Means(whole, specs, Outputs(whole, per_row), whole, whole)
+    out_specs = Means(whole, whole, specs, Outputs(whole, per_row), whole, whole)
     return jax.jit(with_auto_axes(run, mesh, out_specs))(inputs._replace(params=trained), batch)
 
 

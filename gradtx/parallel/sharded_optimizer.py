@@ -88,6 +88,7 @@ class _Sharded(Stage):
                 to = "invarying" if varying_axes(update) & set(self._axes) else "varying"
                 update = jax.lax.all_gather(update, self._axes, axis=cuts[index], tiled=True, to=to)
             flow.put(index, update)
+        flow.close_mastered(scope, state)
         return pending
 
 

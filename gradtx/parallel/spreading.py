@@ -39,7 +39,7 @@ def _per_device(
     return jax.shard_map(
         lambda inputs, batch: mean_over_parts(objective, inputs, batch, axes, reduce),
         in_specs=(whole, rows),
-        out_specs=Means(whole, grad_specs, Outputs(whole, rows), whole, whole),
+        out_specs=Means(whole, whole, grad_specs, Outputs(whole, rows), whole, whole),
         axis_names=set(axes),
         # The check would reject ordinary models, such as a scan whose carry starts at zero.
         check_vma=False,
@@ -91,7 +91,7 @@ def spread(
     axes: Axes,
     splits: Sequence[Split],
     scatter: Sequence[int | None],
-    span_devices: bool,
+    span_devices: bool | None,
 ) -> Means:
     """The means of a batch whose rows lie along `axes`. Call it inside `with_auto_axes`.
 
@@ -105,13 +105,23 @@ def spread(
         scatter: For each trained leaf, the dimension along which its gradient is to end up split
             over `axes`, or None if every device gets all of it.
         span_devices: Whether a microbatch is one array over all devices, or one for each.
+            With None it is one for each, unless the loss cannot run that way.
     """
     rows = count_rows(objective.caller, batch)
     check_divides(objective.caller, rows, size_of(axes, mesh.shape), objective.microbatches)
-    explicit = tuple(axis for axis in mesh.explicit_axes if span_devices or axis not in axes)
-    row_spec = spec_of((tuple(axis for axis in axes if axis in explicit),))
-    loss_fn = tolerating_explicit_axes(objective.loss_fn, explicit, splits, row_spec)
-    objective = dataclasses.replace(objective, loss_fn=loss_fn)
-    if span_devices:
-        return spanning_devices(lambda: mean_over_parts(objective, inputs, batch), axes)
-    return _per_device(objective, inputs, batch, axes, scatter)
+
+    def tolerant(explicit: Axes) -> Objective:
+        row_spec = spec_of((tuple(axis for axis in axes if axis in explicit),))
+        loss_fn = tolerating_explicit_axes(objective.loss_fn, explicit, splits, row_spec)
+        return dataclasses.replace(objective, loss_fn=loss_fn)
+
+    if not span_devices:
+        try:
+            model_axes = tuple(axis for axis in mesh.explicit_axes if axis not in axes)
+            return _per_device(tolerant(model_axes), inputs, batch, axes, scatter)
+        except ValueError as error:
+            # On one device's rows JAX refuses a sharding that names a data axis, now Manual.
+            if span_devices is False or "Manual" not in str(error):
+                raise
+    spanning = tolerant(mesh.explicit_axes)
+    return spanning_devices(lambda: mean_over_parts(spanning, inputs, batch), axes)

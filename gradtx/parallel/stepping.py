@@ -16,6 +16,7 @@ from gradtx.core.numerics import increment, zero_count
 from gradtx.core.paths import FlatTree
 from gradtx.core.protocol import PyTree, Scalar, Transform
 from gradtx.core.scope import Scope
+from gradtx.core.stage import as_stage
 from gradtx.core.states import reported_values
 from gradtx.parallel.accumulation import (
     Inputs,
@@ -66,7 +67,7 @@ class Training:
         means = self._means(placement, state, batch)
         # For a complex leaf, the direction of steepest ascent is the conjugate of JAX's gradient.
         grads = placement.in_pieces([grad.conj() for grad in means.grads])
-        norm = norm_of_leaves(grads, [()] * len(grads), may_overflow=True)
+        norm = self._norm(gradient_tree(state.params, grads))
         state = state._replace(params=_in_pieces(placement, state.params))
 
         def moved() -> TrainState:
@@ -75,7 +76,7 @@ class Training:
         metrics = {"loss": means.loss, "grad_norm": norm}
         if self.skip_nonfinite:
             statistics = [jnp.isfinite(leaf).all() for leaf in trained_leaves(means.model_state)]
-            judged = jnp.where(jnp.array(statistics, bool).all(), norm, jnp.inf)
+            judged = jnp.where(jnp.stack([means.weight != 0, *statistics]).all(), norm, jnp.inf)
             good, skips = judge(state.skips, judged, self.spike_factor)
             # One branch around both the update and its use keeps the step in place.
             new = jax.lax.cond(good, moved, lambda: state)._replace(skips=skips)
@@ -88,6 +89,12 @@ class Training:
             new = new._replace(loss_scale=scale)
         new = new._replace(step=increment(state.step))
         return new, reported_values(new.opt_state) | metrics, means.aux
+
+    def _norm(self, gradient: PyTree) -> jax.Array:
+        """Frozen leaves are left out, which also spares computing their gradients."""
+        trained = as_stage("tx", self.tx).trained(Scope.of_params(gradient))
+        leaves = [trained.params[index] for index in trained.active]
+        return norm_of_leaves(leaves, [()] * len(leaves), may_overflow=True)
 
     def _means(self, placement: Placement, state: TrainState, batch: PyTree) -> Means:
         has_model_state = bool(jax.tree.leaves(state.model_state))
@@ -106,7 +113,9 @@ class Training:
             axes=self.axes,
             splits=placement.model_splits,
             scatter=placement.scatter,
-            span_devices=has_model_state if self.span_devices is None else self.span_devices,
+            span_devices=True
+            if has_model_state and self.span_devices is None
+            else self.span_devices,
         )
 
     def _moved(
@@ -122,7 +131,9 @@ class Training:
             }
         )
         gradient = gradient_tree(state.params, grads)
-        updates, opt_state = self.tx.update(gradient, state.opt_state, wide, value=means.loss)
+        updates, opt_state = self.tx.update(
+            gradient, state.opt_state, wide, value=means.loss, weight=means.weight
+        )
         moved = FlatTree(_in_pieces(placement, apply_updates(wide, updates)))
         kept = [keys for keys in masters.keys if masters.get(keys) is not None]
         return state._replace(

@@ -11,8 +11,6 @@ from jax.sharding import Mesh, PartitionSpec
 
 from gradtx.combinators.skipping import checked_spike_factor
 from gradtx.core import checks
-from gradtx.core.dtypes import is_array
-from gradtx.core.paths import FlatTree, is_hole
 from gradtx.core.protocol import AnyTransform, PyTree
 from gradtx.core.stage import as_stage, as_transform
 from gradtx.parallel.evaluation import evaluate
@@ -21,6 +19,12 @@ from gradtx.parallel.loss_scaling import LossScaling
 from gradtx.parallel.meshes import as_axes, with_auto_axes
 from gradtx.parallel.objective import Objective
 from gradtx.parallel.outputs import Outputs
+from gradtx.parallel.parameters import (
+    refuse_donated,
+    refuse_model_state,
+    refuse_objects,
+    refuse_settings,
+)
 from gradtx.parallel.stepping import Training
 from gradtx.parallel.train_state import Placement, TrainState, model_split, plan
 
@@ -168,6 +172,8 @@ class DataParallel:
                 f"data_parallel: expected the state that init returned, not a "
                 f"{type(state).__name__}. Call state = dp.init(params), then dp.step(state, batch)."
             )
+        for leaf in jax.tree.leaves(state):
+            refuse_donated("data_parallel", leaf)
         outline = _outline(state)
         if outline not in self._programs:
             shapes = jax.tree.map(_shape_of, state)
@@ -201,13 +207,9 @@ def _with_aux(metrics: dict[str, Any], aux: PyTree) -> dict[str, Any]:
 
 
 def _as_arrays(trees: dict[str, PyTree]) -> dict[str, PyTree]:
-    flat = FlatTree(trees)
-    for path, leaf in zip(flat.paths, flat.leaves, strict=True):
-        if not is_hole(leaf) and not is_array(leaf):
-            raise TypeError(
-                f'data_parallel: "{path}" is a {type(leaf).__name__}, not an array. Pass only the '
-                "arrays, as nnx.split or equinox.partition give them."
-            )
+    refuse_settings("data_parallel", trees["params"])
+    refuse_model_state("data_parallel", trees["params"])
+    refuse_objects("data_parallel", trees)
     return {
         name: jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf), tree)
         for name, tree in trees.items()
@@ -249,8 +251,10 @@ def data_parallel(
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss of the rows that it is given. With
-            a model state or `has_aux` it returns a tuple: the loss, the state, then `aux`.
-        tx: Any transform, gradtx's or Optax's. It gets the loss as the keyword `value`.
+            a model state or `has_aux` it returns a tuple: the loss, the state, then `aux`. If
+            a row's loss depends on other rows, as a contrastive one does, pass `span_devices=True`.
+        tx: Any transform, gradtx's or Optax's, but no line search. It gets the batch's loss and
+            weight as the keywords `value` and `weight`.
         mesh: The devices; by default all of them, on one axis.
         microbatches: Into how many parts each device cuts its rows, to save memory.
         weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
@@ -260,9 +264,10 @@ def data_parallel(
         axis_name: The mesh's data axis, or a tuple of them.
         span_devices: Whether each microbatch is one array over all devices, so that BatchNorm or a
             contrastive loss sees all its rows. That costs one reduction of the gradient for each
-            microbatch instead of each step. By default it is on when there is a model state.
-        skip_nonfinite: Whether a step whose gradient or model state is not finite changes nothing
-            but the counters. Turning this off turns loss scaling off too.
+            microbatch instead of each step. By default it is on when there is a model state, or
+            the loss names the data axis in a sharding.
+        skip_nonfinite: Whether a step changes nothing but the counters if its gradient or model
+            state is not finite, or its weight is 0. Turning this off turns loss scaling off too.
         max_skips: After this many skipped steps in a row, `step` raises.
         spike_factor: If given, also skip finite spikes, as `gradtx.skip_nonfinite` does.
         loss_scaling: The bounds and pace of the loss scale, for a loss that computes in float16.

@@ -93,7 +93,8 @@ def keep_master_weights() -> Transform:
     """Add the steps to a float32 copy of each narrow parameter, and move the parameter to it.
 
     In bfloat16, `1 − 0.001` is 1, so small steps vanish without this. The ready-made optimizers
-    include it. In a gradtx chain it acts last, wherever it stands; in Optax's, put it last.
+    include it. In a gradtx chain it acts last, wherever it stands. Nothing may follow it in
+    Optax's chain, or follow a wrapper such as `accumulate` that holds it.
     Float32 leaves have no copy and cost nothing.
 
     >>> tx = gradtx.chain(gradtx.scale(-0.001), gradtx.keep_master_weights())
