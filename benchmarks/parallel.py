@@ -20,7 +20,7 @@ from benchmarks.timing import (
     table,
 )
 
-ROUNDS = 21
+ROUNDS = 41
 WHOLE, SPLIT = jax.P(), jax.P("data")
 
 

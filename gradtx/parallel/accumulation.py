@@ -1,5 +1,6 @@
 """The exact weighted mean loss and gradient, over microbatches and mapped axes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,7 +96,11 @@ def mean_over_parts(
             grads = [total + grad for total, grad in zip(totals, grads, strict=True)]
         return (grads, model_state), outputs
 
-    each = (parts, weights, first_part + jnp.arange(count, dtype=jnp.int32))
+    # Dividing the loss spares a pass over the gradient, but in a narrow dtype only a power of two
+    # divides exactly. Any other factor of the number of parts waits for the float32 sum.
+    early = math.gcd(count * devices, 2**30)
+    late = count * devices // early
+    each = (parts, weights / early, first_part + jnp.arange(count, dtype=jnp.int32))
     if count == 1:
         carry, outputs = add_part((None, inputs.model_state), jax.tree.map(lambda x: x[0], each))
         outputs = jax.tree.map(lambda x: x[None], outputs)
@@ -111,7 +116,7 @@ def mean_over_parts(
     per_row = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1).reshape(rows, *x.shape[2:]), aux.per_row)
     if axes and model_state is not None:
         model_state = _merged(inputs.model_state, model_state, shares.sum(), axes)
-    grads = [grad / (count * devices) for grad in grads]
+    grads = [grad / late for grad in grads]
     scale = None if scales is None else inputs.loss_scale
     return Means(
         loss, mean_weight * count * devices, grads, Outputs(shared, per_row), model_state, scale
@@ -128,7 +133,7 @@ def _relative_weights(
     """Each part's weight over the mean weight of all parts, and that mean.
 
     The weights scale the loss and not its gradient, so that they also reach what a collective in
-    the loss sends to other devices. Being near 1, they keep a float16 backward pass in range.
+    the loss sends to other devices.
     """
     if objective.weight_fn is None:
         return jnp.ones(objective.microbatches, float), jnp.array(rows, float)

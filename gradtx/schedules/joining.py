@@ -40,9 +40,9 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[Scalar]) 
         value = as_float(schedules[0](step))
         for start, schedule in zip(starts, schedules[1:], strict=False):
             with jax.numpy_dtype_promotion("standard"):
-                elapsed, waiting = step - start, step < start
-            # A schedule that is not yet due is read at 0: it may be undefined at negative steps.
-            value = jnp.where(waiting, value, as_float(schedule(jnp.maximum(elapsed, 0))))
+                # A schedule that is not yet due is read at 0: it may be undefined before that.
+                elapsed, waiting = jnp.maximum(step, start) - start, step < start
+            value = jnp.where(waiting, value, as_float(schedule(elapsed)))
         return value
 
     return joined

@@ -43,7 +43,9 @@ def _step_master(step: jax.Array, leaf: Leaf, *, master: jax.Array) -> tuple[jax
     else:
         param = leaf.param
         master = current_master(master, param, leaf.dtype)
-    return step + (master - param), {"master": master + step}
+    # Taken from the new master alone, the update needs no copy of the step or of the old master.
+    master = master + step
+    return master - param, {"master": master}
 
 
 class _MasterWeights(Stage):
