@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradtx.core.dtypes import is_narrow
 from gradtx.core.layout import varying_axes
 from gradtx.core.leaf import Job, LeafResult, run_rules
 from gradtx.core.norms import SMALL, like_groups
@@ -73,7 +74,9 @@ def _layer_axes(job: Job) -> int:
 
 
 def _after(signal: jax.Array, job: Job) -> Job:
-    return dataclasses.replace(job, update=jnp.where(signal, 0, job.update))
+    # A narrow parameter is widened into scratch memory for its norm, so that must wait too.
+    param = jnp.where(signal, 0, job.param) if is_narrow(job.param) else job.param
+    return dataclasses.replace(job, update=jnp.where(signal, 0, job.update), param=param)
 
 
 def _signal(*squares: jax.Array) -> jax.Array:
