@@ -75,7 +75,9 @@ def _layer_axes(job: Job) -> int:
 
 def _after(signal: jax.Array, job: Job) -> Job:
     # A narrow parameter is widened into scratch memory for its norm, so that must wait too.
-    param = jnp.where(signal, 0, job.param) if is_narrow(job.param) else job.param
+    param = job.param
+    if param is not None and is_narrow(param):
+        param = jnp.where(signal, 0, param)
     return dataclasses.replace(job, update=jnp.where(signal, 0, job.update), param=param)
 
 
