@@ -1,23 +1,38 @@
 """How LAMB's trace and compile time grows with the number of leaves."""
 
 import time
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from tqdm import tqdm
 
 import gradtx
 from benchmarks.contenders import METHODS, step_function
 from benchmarks.timing import machine, table
 from benchmarks.trees import many_small
 
+STEPS = {
+    "gradtx: lamb": (gradtx, "lamb"),
+    "optax: lamb": (optax, "lamb"),
+    # One kernel a leaf, the least that any optimizer needs: XLA's own growth.
+    "optax: sgd": (optax, "sgd"),
+}
+CASES = [
+    ("gradtx: lamb", 1000),
+    ("optax: lamb", 1000),
+    ("optax: sgd", 1000),
+    ("gradtx: lamb", 10_000),
+    ("optax: sgd", 10_000),
+]
 
-def seconds(library: Any, leaves: int) -> tuple[float, float]:
+
+def seconds(step: str, leaves: int) -> tuple[float, float]:
+    library, method = STEPS[step]
     params = {
         k: jax.ShapeDtypeStruct(shape, jnp.float32) for k, shape in many_small(leaves).items()
     }
-    tx = METHODS["lamb"].build(library)
+    tx = METHODS[method].build(library)
     state = jax.eval_shape(tx.init, params)
     jax.clear_caches()
     start = time.perf_counter()
@@ -28,15 +43,15 @@ def seconds(library: Any, leaves: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    seconds(gradtx, 2)  # starts the compiler
-    cases = [(gradtx, 1000), (optax, 1000), (gradtx, 10_000)]
-    times = [seconds(*case) for case in cases]
-    rows = [
-        [library.__name__, f"{leaves:,}", *(f"{x:.1f}" for x in (*own, sum(own) / sum(times[0])))]
-        for (library, leaves), own in zip(cases, times, strict=True)
-    ]
+    seconds("gradtx: lamb", 2)  # starts the compiler
+    times = {case: seconds(*case) for case in tqdm(CASES, desc="compiling")}
+    rows = []
+    for (step, leaves), own in times.items():
+        peer = (step, 1000) if leaves > 1000 else CASES[0]
+        ratio = f"{sum(own) / sum(times[peer]):.1f} × {peer[0]} at 1,000"
+        rows.append([step, f"{leaves:,}", *(f"{x:.1f}" for x in own), ratio])
     print(f"Measured once on {machine()}.\n")
-    print(table(["Library", "Leaves", "Trace, s", "Compile, s", "Both ÷ first row"], rows))
+    print(table(["Step", "Leaves", "Trace, s", "Compile, s", "Both"], rows))
 
 
 if __name__ == "__main__":

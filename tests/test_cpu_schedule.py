@@ -1,12 +1,14 @@
 """The arrangements for large, huge and many small leaves give the plain result."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import gradtx
 from benchmarks.contenders import step_function
-from benchmarks.trees import resnet_50
+from benchmarks.trees import many_small, resnet_50
 from tests.trees import assert_close, random_tree
 
 TREES = {
@@ -20,6 +22,12 @@ CHAINS = {
     ),
     "narrow": gradtx.narrow_moments(gradtx.lamb(0.1, max_grad_norm=1.0)),
 }
+
+
+def scratch(tx, shapes):
+    params = {path: jax.ShapeDtypeStruct(shape, jnp.float32) for path, shape in shapes.items()}
+    lowered = step_function(gradtx, tx).lower(params, jax.eval_shape(tx.init, params), params)
+    return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize("chain", CHAINS)
@@ -43,9 +51,9 @@ def test_compiled_equals_eager(tree, chain):
     ids=["resnet", "huge"],
 )
 def test_scratch_memory_is_at_most_one_leaf(shapes, share, tx):
-    params = {path: jax.ShapeDtypeStruct(shape, jnp.float32) for path, shape in shapes.items()}
-    program = (
-        step_function(gradtx, tx).lower(params, jax.eval_shape(tx.init, params), params).compile()
-    )
-    largest = 4 * max(leaf.size for leaf in params.values())
-    assert program.memory_analysis().temp_size_in_bytes <= share * largest
+    assert scratch(tx, shapes) <= share * 4 * max(map(math.prod, shapes.values()))
+
+
+def test_stacks_of_small_leaves_share_their_scratch_memory():
+    shapes = many_small(256)
+    assert scratch(gradtx.lamb(0.1), shapes) < 4 * sum(map(math.prod, shapes.values()))

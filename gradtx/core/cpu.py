@@ -137,9 +137,12 @@ def _together(jobs: list[Job], signal: jax.Array) -> tuple[list[LeafResult], jax
         operands = [own._replace(scalars=s) for own, s in zip(job.operands, scalars, strict=True)]
         return dataclasses.replace(job, operands=operands)
 
+    def stack(first: jax.Array, *others: jax.Array) -> jax.Array:
+        return jnp.stack([jnp.where(signal, 0, first), *others])
+
     shared = [operands.scalars for operands in jobs[0].operands]
     bare = [with_scalars(job, [{}] * len(shared)) for job in jobs]
-    stacked = _after(signal, jax.tree.map(lambda *arrays: jnp.stack(arrays), *bare))
+    stacked = jax.tree.map(stack, *bare)
     result = jax.vmap(lambda job: run_rules(with_scalars(job, shared)))(stacked)
     leaves, treedef = jax.tree.flatten(result._replace(own_sums=[]))
     each = zip(*map(jnp.unstack, leaves), strict=True)
