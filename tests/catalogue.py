@@ -15,7 +15,18 @@ OPTIMIZERS = {
     "adamw": gradtx.adamw(RATE, weight_decay=RATE, exclude=gradtx.vectors),
     "lars": gradtx.lars(RATE, 0.1, denominator="sum_of_norms", record_ratios=True),
     "lamb": gradtx.lamb(RATE, weight_decay=0.1, max_grad_norm=1.0, record_ratios=True),
+    "muon": gradtx.muon(RATE, weight_decay=0.1),
 }
+
+
+def with_keywords(tx, **keywords):
+    """`tx` for callers that do not pass the keywords that it needs."""
+    return optax.GradientTransformationExtraArgs(
+        tx.init, lambda *arguments, **given: tx.update(*arguments, **keywords | given)
+    )
+
+
+NOISE = gradtx.GradientNoise(variance=40.0, signal=1.0, batch_size=32.0)
 TRANSFORMS = OPTIMIZERS | {
     "trace": gradtx.trace(0.9, nesterov=True),
     "ema": gradtx.ema(0.9),
@@ -38,5 +49,13 @@ TRANSFORMS = OPTIMIZERS | {
     "freeze": gradtx.chain(gradtx.adamw(RATE), gradtx.freeze(gradtx.vectors)),
     "skip_nonfinite": gradtx.skip_nonfinite(gradtx.lamb(RATE), spike_factor=5),
     "narrow_moments": gradtx.narrow_moments(gradtx.adam(RATE)),
+    "orthogonalise": gradtx.orthogonalise(),
+    "large_batch_optimizer": gradtx.large_batch_optimizer(1024, 10),
+    "track_noise": with_keywords(gradtx.track_noise(), noise=NOISE),
+    "scale_by_adascale": with_keywords(gradtx.scale_by_adascale(RATE, 4), noise=NOISE),
+    "adascale": with_keywords(gradtx.adascale(RATE, 4, 0.9), noise=NOISE),
+    "count_examples": with_keywords(
+        gradtx.count_examples(lambda n: gradtx.adam(RATE(n))), weight=2
+    ),
     "accumulate": gradtx.accumulate(gradtx.lamb(RATE), 2),
 }

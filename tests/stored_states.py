@@ -13,6 +13,7 @@ import numpy as np
 
 import gradtx
 from gradtx.parallel.checkpoints import FORMAT_VERSION
+from tests.catalogue import NOISE, with_keywords
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RATE = gradtx.linear_schedule(0.1, 0.01, 10)
@@ -26,6 +27,14 @@ OPTIMIZERS = {
     "adamw": gradtx.adamw(RATE, weight_decay=RATE),
     "lars": gradtx.lars(RATE, 0.1, trust_coefficient=0.1),
     "lamb": gradtx.lamb(RATE, max_grad_norm=1.0, record_ratios=True),
+    "muon": gradtx.muon(RATE, adam_learning_rate=0.01),
+    "large_batch_optimizer": gradtx.large_batch_optimizer(1024, 10),
+    "adascale": with_keywords(gradtx.adascale(RATE, 16, 0.9), noise=NOISE),
+    "counting": with_keywords(
+        gradtx.chain(gradtx.track_noise(), gradtx.count_examples(lambda n: gradtx.sgd(RATE(n)))),
+        noise=NOISE,
+        weight=1.5,
+    ),
     "wrappers": gradtx.skip_nonfinite(
         gradtx.accumulate(
             gradtx.partition(

@@ -28,6 +28,11 @@ def test_a_bad_rate(name, rate):
 
 VALID = {name: cases[0] for name, cases in (TRANSFORMS | SCHEDULES).items()} | {
     "nesterov": (0.1,),
+    "muon": (0.1,),
+    "orthogonalise": (),
+    "large_batch_optimizer": (64, 100),
+    "adascale": (0.1, 8),
+    "track_noise": (),
     "inverse_power_schedule": (1.0,),
     "step_decay_schedule": (1.0, 10),
     "cyclic_schedule": (0.0, 1.0, 10),

@@ -8,6 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import gradtx
+from gradtx.core.protocol import Transform
 from gradtx.testing import check_transform
 from tests.catalogue import TRANSFORMS
 from tests.trees import assert_equal, first_update, gradients, lenient, random_tree, train
@@ -21,7 +22,7 @@ def test_the_catalogue_has_every_transform():
     builders = {
         name
         for name in gradtx.__all__
-        if getattr(gradtx, name).__annotations__.get("return") is gradtx.core.protocol.Transform
+        if getattr(getattr(gradtx, name), "__annotations__", {}).get("return") is Transform
     }
     # The first runs only inside a mapped function, and the second is behind all the rest.
     assert builders - set(TRANSFORMS) == {"shard_optimizer", "per_leaf"}

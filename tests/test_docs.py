@@ -19,7 +19,12 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FUNCTIONS = [name for name in gradtx.__all__ if inspect.isfunction(getattr(gradtx, name))]
+FUNCTIONS = {
+    name: getattr(module, name)
+    for module in (gradtx, gradtx.plot)
+    for name in module.__all__
+    if inspect.isfunction(getattr(module, name))
+}
 
 
 def code_of(page):
@@ -29,7 +34,7 @@ def code_of(page):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_docstring_has_an_example_that_runs(name):
     names = {"gradtx": gradtx, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
-    text = inspect.getdoc(getattr(gradtx, name))
+    text = inspect.getdoc(FUNCTIONS[name])
     example = doctest.DocTestParser().get_doctest(text, names | {"tempfile": tempfile}, name, "", 0)
     with lenient():
         results = doctest.DocTestRunner().run(example)

@@ -52,12 +52,13 @@ OPTIMIZERS = {
     ),
     "optax": optax.chain(optax.clip_by_global_norm(0.1), optax.lars(10.0)),
 }
+MUON = gradtx.muon(0.05, eps=1e-3, weight_decay=0.1, stacked="blocks", exclude="embed")
 
 
 @functools.cache
 def on_one_device(name):
     """The parameters, state and losses after BATCHES, by plain JAX on each whole batch."""
-    tx, params, losses = OPTIMIZERS[name], PARAMS, []
+    tx, params, losses = (OPTIMIZERS | {"muon": MUON})[name], PARAMS, []
     state = tx.init(params)
     for each in BATCHES:
         loss, grads = jax.jit(jax.value_and_grad(loss_fn))(params, each)

@@ -40,9 +40,8 @@ class _Accumulate(Stage):
         return AccumulateState(zero_count(), zero_count(), no_weight, sums, self._inner.init(scope))
 
     def run(self, flow: Flow, scope: Scope, state: AccumulateState) -> Pending:
-        weight = jnp.asarray(flow.keywords.get("weight", 1), jnp.float32)
-        if weight.shape != ():
-            raise ValueError(f"accumulate: weight must be one number, not shape {weight.shape}.")
+        given = flow.weight("accumulate")
+        weight = jnp.ones((), jnp.float32) if given is None else given
         every = self._every(state.gradient_step) if callable(self._every) else self._every
         full = state.mini_step + 1 >= jnp.asarray(every, jnp.int32)
         total_weight = state.total_weight + weight
@@ -54,7 +53,9 @@ class _Accumulate(Stage):
 
         def window() -> Flow:
             means = flow.fork({i: s / total_weight.astype(s.dtype) for i, s in sums.items()})
-            means.keywords.pop("weight", None)
+            means.keywords.pop("noise", None)  # it is the last call's, and not the window's
+            if given is not None:
+                means.keywords["weight"] = total_weight
             return means
 
         due = full & (total_weight != 0)

@@ -11,7 +11,7 @@ from gradtx.core.flow import Flow
 from gradtx.core.protocol import AnyTransform, Transform
 from gradtx.core.rounding import scramble
 from gradtx.core.scope import Scope
-from gradtx.core.stage import Pending, Stage, as_stage, as_transform, holds_foreign
+from gradtx.core.stage import Foreign, Pending, Stage, as_stage, as_transform, holds
 
 
 class NarrowMomentsState(NamedTuple):
@@ -50,7 +50,7 @@ def narrow_moments(tx: AnyTransform) -> Transform:
     """
     inner = as_stage("tx", tx)
     checks.require(
-        not holds_foreign(inner),
+        not holds(inner, Foreign),
         "tx holds a transform that is not gradtx's, whose moments it cannot reach. "
         "Wrap only the gradtx parts of the chain.",
     )

@@ -66,6 +66,8 @@ def _scalar(name: str, value: Any, wanted: str, accepts: Callable[[float], bool]
         raise TypeError(f"{caller()}: {name} must be {wanted}, not {value!r}.")
     if not is_traced(value):
         require(accepts(float(value)), f"{name} must be {wanted}, not {value}.")
+    if isinstance(value, int) and abs(value) >= 2**31:
+        return float(value)  # a count of tokens, say, which JAX would refuse as an int32
     return widen(value) if isinstance(value, jax.Array) else value
 
 
@@ -105,7 +107,8 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     if is_traced(value):
         raise TypeError(f"{caller()}: {name} cannot be traced. Make it a static argument.")
     wanted = f"a whole number, {minimum} or more"
-    return int(_scalar(name, value, wanted, lambda x: x >= minimum and x.is_integer()))
+    _scalar(name, value, wanted, lambda x: x >= minimum and x.is_integer())
+    return int(value)
 
 
 def flag(name: str, value: Any) -> bool:

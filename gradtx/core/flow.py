@@ -109,8 +109,22 @@ class Flow:
         self._updates[index] = update
         self.dtypes[index] = common_dtype(update, self.params.get(index, update))
 
+    def weight(self, name: str) -> jax.Array | None:
+        """The rows or tokens behind these updates, if the caller has said."""
+        if "weight" not in self.keywords:
+            return None
+        weight = jnp.asarray(self.keywords["weight"], jnp.float32)
+        if weight.shape != ():
+            raise ValueError(f"{name}: weight must be one number, not shape {weight.shape}.")
+        return weight
+
     def shape(self, index: int) -> tuple[int, ...]:
         return self._updates[index].shape
+
+    def whole_shape(self, index: int) -> tuple[int, ...]:
+        """The shape of a leaf with its pieces on other devices."""
+        pieces = {d: jax.lax.axis_size(axes) for d, axes in enumerate(self.splits[index]) if axes}
+        return tuple(size * pieces.get(d, 1) for d, size in enumerate(self.shape(index)))
 
     def axes(self, scope: Scope) -> list[Axes]:
         """The mapped axes over which each leaf of `scope` is split."""

@@ -1,11 +1,14 @@
-"""Where the other pieces of a leaf are, inside `pmap` or `shard_map`."""
+"""Where the other pieces of a leaf are: along mapped axes, or wherever the compiler puts them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
+
+from gradtx.core.protocol import PyTree
 
 Axes: TypeAlias = tuple[Any, ...]
 
@@ -53,3 +56,18 @@ def sum_over_devices(parts: Sequence[jax.Array], axes: Sequence[Axes]) -> list[j
         for index, piece in zip(members, pieces, strict=True):
             totals[index] = piece.reshape(parts[index].shape)
     return totals
+
+
+def with_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, out_specs: PyTree) -> Any:
+    """`function`, with the compiler left to choose shardings inside it even on an Explicit mesh."""
+
+    def call(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            if not mesh.explicit_axes:
+                return function(*args)
+            automatic = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=out_specs
+            )
+            return automatic(*args)
+
+    return call

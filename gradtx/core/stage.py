@@ -124,6 +124,6 @@ class Foreign(Stage):
         return flow.keywords | ({SPLITS_KEYWORD: splits} if splits else {})
 
 
-def holds_foreign(stage: Stage) -> bool:
-    """Whether any part of `stage` comes from elsewhere."""
-    return isinstance(stage, Foreign) or any(map(holds_foreign, stage.children()))
+def holds(stage: Stage, kind: type[Stage]) -> bool:
+    """Whether `stage`, or any part of it, is of this kind."""
+    return isinstance(stage, kind) or any(holds(child, kind) for child in stage.children())

@@ -14,6 +14,9 @@ def metrics(opt_state: PyTree) -> dict[str, jax.Array]:
     | `learning_rate` | The rate last applied; before any step, the first | any optimizer |
     | `grad_norm` | The global norm before clipping | `clip_by_global_norm`, `max_grad_norm` |
     | `trust_ratio/<path>` | One ratio for each layer of the leaf | `record_ratios=True` |
+    | `noise_scale`, `grad_variance`, `grad_signal` | Smoothed over steps | `track_noise` |
+    | `gain`, `base_steps` | The last gain, and the sum of all | `adascale` |
+    | `examples` | The examples or tokens seen | `count_examples` |
 
     If several transforms report one name, each gets its `partition` label, as in
     `learning_rate/head`. If that is not enough, the later ones are numbered: `grad_norm/2`.

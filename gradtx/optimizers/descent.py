@@ -6,6 +6,7 @@ from gradtx.combinators.chaining import chain
 from gradtx.core import checks
 from gradtx.core.protocol import Scalar, ScalarOrSchedule, Transform
 from gradtx.core.selection import Choice
+from gradtx.transforms.adascale import scale_by_adascale
 from gradtx.transforms.look_ahead import look_ahead
 from gradtx.transforms.master_weights import keep_master_weights
 from gradtx.transforms.momentum import trace
@@ -85,3 +86,30 @@ def nesterov(learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9) -> Transfo
     -0.75
     """
     return chain(descend(learning_rate), look_ahead(momentum), keep_master_weights())
+
+
+@checks.names_errors
+def adascale(
+    learning_rate: ScalarOrSchedule,
+    base_batch: Scalar,
+    momentum: Scalar | None = None,
+    nesterov: bool = False,
+    *,
+    noise_decay: Scalar = 0.95,
+) -> Transform:
+    """AdaScale: `sgd` as tuned for `base_batch`, sped up by what a larger batch is really worth.
+
+    See `scale_by_adascale` for the gain, and `sgd` for the momentum.
+
+    >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
+    >>> tx = gradtx.adascale(0.01, base_batch=8)
+    >>> dp = gradtx.data_parallel(loss_fn, tx, microbatches=4, noise_scale=True)
+    >>> _, metrics = dp.step(dp.init(0.0), np.random.default_rng(0).normal(size=256))
+    >>> bool(1 < metrics["gain"] <= 256 / 8)
+    True
+    """
+    return chain(
+        optional_momentum(momentum, nesterov),
+        scale_by_adascale(learning_rate, base_batch, noise_decay),
+        keep_master_weights(),
+    )

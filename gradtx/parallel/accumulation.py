@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from gradtx.core.dtypes import is_array, is_trainable, wide_dtype, widen
 from gradtx.core.layout import Axes, as_varying
@@ -15,6 +16,7 @@ from gradtx.parallel.batches import check_divides, count_rows
 from gradtx.parallel.loss_scaling import uses_float16
 from gradtx.parallel.objective import Objective, fold_keys, with_keys_of
 from gradtx.parallel.outputs import Outputs, combine, sort_outputs
+from gradtx.parallel.part_noise import check_parts, noise_norm, part_squares
 
 
 class Inputs(NamedTuple):
@@ -29,7 +31,8 @@ class Inputs(NamedTuple):
 class Means(NamedTuple):
     """The whole batch's results.
 
-    `grads` has the trained leaves only, as a list. `loss_scale` is None unless it was needed.
+    `grads` has the trained leaves only, as a list. `loss_scale` is None unless it was needed,
+    and `squares` unless the noise is measured.
     """
 
     loss: Any
@@ -38,6 +41,13 @@ class Means(NamedTuple):
     aux: Outputs
     model_state: PyTree
     loss_scale: Any
+    squares: Any
+
+    @classmethod
+    def specs(cls, grads: list[PartitionSpec], rows: PartitionSpec) -> "Means":
+        """How the results are split: the gradients and per-row outputs as given, nothing else."""
+        whole = PartitionSpec()
+        return cls(whole, whole, grads, Outputs(whole, rows), whole, whole, whole)
 
 
 def trained_leaves(params: PyTree) -> list[Any]:
@@ -81,6 +91,7 @@ def mean_over_parts(
     devices = jax.lax.axis_size(axes) if axes else 1
     rows = count_rows(objective.caller, batch)
     check_divides(objective.caller, rows * devices, devices, count)
+    check_parts(objective, devices * count)
     # Microbatch m takes rows m, m + count, ...: the same rows however many devices share them.
     parts = jax.tree.map(lambda x: jnp.swapaxes(_reshape(x, rows // count, count), 0, 1), batch)
     weights, mean_weight = _relative_weights(objective, parts, rows // count, axes)
@@ -92,9 +103,14 @@ def mean_over_parts(
         (totals, model_state), (batch, weight, number) = carry, part
         own = inputs._replace(model_state=model_state)
         grads, outputs, model_state = _part(objective, own, trained, batch, weight, number)
+        squares = None
+        if objective.noise_leaves is not None:
+            squares = part_squares(
+                objective, noise_norm(objective, grads, trained, axes), weight, batch
+            )
         if totals is not None:
             grads = [total + grad for total, grad in zip(totals, grads, strict=True)]
-        return (grads, model_state), outputs
+        return (grads, model_state), (*outputs, squares)
 
     # Dividing the loss spares a pass over the gradient, but in a narrow dtype only a power of two
     # divides exactly. Any other factor of the number of parts waits for the float32 sum.
@@ -107,20 +123,19 @@ def mean_over_parts(
     else:
         zeros = [jnp.zeros_like(leaf, wide_dtype(leaf)) for leaf in trained]
         carry, outputs = jax.lax.scan(add_part, (zeros, inputs.model_state), each)
-    (grads, model_state), (losses, aux, scales) = carry, outputs
+    (grads, model_state), (losses, aux, scales, squares) = carry, outputs
 
     if axes:
         grads = reduce(grads) if reduce else jax.lax.psum(grads, axes)
     shares = weights / (count * devices)
-    loss, shared = combine((losses, aux.shared), shares, axes)
+    loss, shared, squares = combine((losses, aux.shared, squares), shares, axes)
     per_row = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1).reshape(rows, *x.shape[2:]), aux.per_row)
     if axes and model_state is not None:
         model_state = _merged(inputs.model_state, model_state, shares.sum(), axes)
     grads = [grad / late for grad in grads]
     scale = None if scales is None else inputs.loss_scale
-    return Means(
-        loss, mean_weight * count * devices, grads, Outputs(shared, per_row), model_state, scale
-    )
+    weight = mean_weight * count * devices
+    return Means(loss, weight, grads, Outputs(shared, per_row), model_state, scale, squares)
 
 
 def _reshape(x: Any, *leading: int) -> jax.Array:

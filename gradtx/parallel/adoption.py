@@ -25,9 +25,17 @@ _SAME_KIND = {
 }
 _RATES = {"ConstantRateState", "ScheduledRateState"}
 # Settings and reports, which stay as the new optimizer has them.
-_NOT_CARRIED = {"hyperparams", "last_momentum", "last_rate", "grad_norm", "ratios"}
+_NOT_CARRIED = {
+    "hyperparams",
+    "ns_coeffs",
+    "last_momentum",
+    "last_rate",
+    "last_gain",
+    "grad_norm",
+    "ratios",
+}
 # Bookkeeping that is carried where it has a place, and is no loss where it has none.
-_DISPENSABLE = {"SkipCountState", "ApplyIfFiniteState", "NarrowMomentsState"}
+_DISPENSABLE = {"SkipCountState", "ApplyIfFiniteState", "NarrowMomentsState", "NoiseState"}
 _WINDOWS = {"AccumulateState", "MultiStepsState"}
 
 

@@ -1,7 +1,8 @@
 """Batches: trees of arrays whose leading axis counts rows."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -102,7 +103,8 @@ def minibatches(
     [[0, 1], [2, 3], [4]]
     """
     rows = count_rows("minibatches", data)
-    batch_size, seed = checks.count("batch_size", batch_size), checks.count("seed", seed, 0)
+    index, shares = _share(process_index, process_count)
+    batch_size, seed = _checked_size(batch_size, shares), checks.count("seed", seed, 0)
     shuffle, replace = checks.flag("shuffle", shuffle), checks.flag("replace", replace)
     checks.one_of("last", last, ("keep", "drop"))
     checks.require(shuffle or not replace, "replace=True draws at random, so it needs shuffle.")
@@ -110,10 +112,6 @@ def minibatches(
     checks.require(
         replace or batch_size <= rows,
         f"batch_size={batch_size} exceeds the {rows} rows of data. Use {rows} or less.",
-    )
-    index, shares = _share(process_index, process_count)
-    checks.require(
-        batch_size % shares == 0, f"batch_size={batch_size} does not split into {shares} processes."
     )
     per_epoch = max(rows // batch_size, 1) if last == "drop" else -(-rows // batch_size)
     if steps is None:
@@ -127,10 +125,70 @@ def minibatches(
                     np.random.default_rng((seed, n)).choice(rows, batch_size) for n in group
                 )
                 continue
-            shuffler = np.random.default_rng((seed, epoch))
-            order = shuffler.permutation(rows) if shuffle else np.arange(rows)
+            order = _shuffled(rows, seed, epoch) if shuffle else np.arange(rows)
             yield from (order[n % per_epoch * batch_size :][:batch_size] for n in group)
 
+    return Minibatches(map(_taker(data, index, shares), chosen_rows()), len(numbers))
+
+
+@checks.names_errors
+def growing_minibatches(
+    data: PyTree,
+    batch_size: Callable[[int], int],
+    examples: int,
+    *,
+    seed: int = 0,
+    start: int = 0,
+    process_index: int | None = None,
+    process_count: int | None = None,
+) -> Iterator[PyTree]:
+    """Like `minibatches`, for a batch size that changes during the run.
+
+    The shuffled epochs form one stream, so every batch is full, and the order of the rows does not
+    depend on the sizes.
+
+    Args:
+        data: An array, or a tree of arrays with the same number of rows.
+        batch_size: Called before each batch with the rows given so far, and returns its size.
+        examples: It stops after the batch that reaches this many rows.
+        seed: Fixes the order.
+        start: How many rows to pass over, when resuming.
+        process_index: As in `minibatches`.
+        process_count: As in `minibatches`.
+
+    >>> batches = gradtx.growing_minibatches(np.arange(5), lambda seen: 2 if seen < 4 else 4, 12)
+    >>> [len(batch) for batch in batches]
+    [2, 2, 4, 4]
+    """
+    rows = count_rows("growing_minibatches", data)
+    checks.function("batch_size", batch_size)
+    examples, seed = checks.count("examples", examples, 0), checks.count("seed", seed, 0)
+    index, shares = _share(process_index, process_count)
+    order = functools.lru_cache(maxsize=1)(functools.partial(_shuffled, rows, seed))
+
+    def chosen_rows(seen: int) -> Iterator[np.ndarray]:
+        while seen < examples:
+            with checks.blaming("growing_minibatches"):
+                end = seen + _checked_size(batch_size(seen), shares)
+            firsts = range(seen - seen % rows, end, rows)
+            yield np.concatenate([order(n // rows)[max(seen - n, 0) : end - n] for n in firsts])
+            seen = end
+
+    return map(_taker(data, index, shares), chosen_rows(checks.count("start", start, 0)))
+
+
+def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng((seed, epoch)).permutation(rows)
+
+
+def _checked_size(batch_size: int, shares: int) -> int:
+    size = checks.count("batch_size", batch_size)
+    checks.require(size % shares == 0, f"batch_size={size} does not split into {shares} processes.")
+    return size
+
+
+def _taker(data: PyTree, index: int, shares: int) -> Callable[[np.ndarray], PyTree]:
+    """A function from a batch's row numbers to this process's share of it."""
     # Host arrays index faster, and a pandas column would otherwise be read by label.
     arrays = jax.tree.map(np.asarray, data)
 
@@ -138,7 +196,7 @@ def minibatches(
         own = np.array_split(chosen, shares)[index]
         return jax.tree.map(lambda array: array[own], arrays)
 
-    return Minibatches(map(take, chosen_rows()), len(numbers))
+    return take
 
 
 def _share(index: int | None, count: int | None) -> tuple[int, int]:

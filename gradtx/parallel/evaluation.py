@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from gradtx.core.layout import Split
+from gradtx.core.layout import Split, with_auto_axes
 from gradtx.core.protocol import PyTree
 from gradtx.parallel.batches import count_rows
 from gradtx.parallel.feeding import Feeder
-from gradtx.parallel.meshes import with_auto_axes
 from gradtx.parallel.outputs import sort_outputs
 from gradtx.parallel.spreading import spanning_devices, tolerating_explicit_axes
 from gradtx.parallel.stepping import Training

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.core import checks
-from gradtx.core.layout import Axes
+from gradtx.core.layout import Axes, with_auto_axes
 from gradtx.core.protocol import PyTree
 from gradtx.parallel.accumulation import (
     Inputs,
@@ -18,10 +18,10 @@ from gradtx.parallel.accumulation import (
     with_trained_leaves,
 )
 from gradtx.parallel.batches import count_rows
-from gradtx.parallel.meshes import as_axes, mapped_size, size_of, split_of, with_auto_axes
+from gradtx.parallel.meshes import as_axes, mapped_size, size_of, split_of
 from gradtx.parallel.objective import Objective
-from gradtx.parallel.outputs import Outputs
 from gradtx.parallel.parameters import refuse_settings
+from gradtx.parallel.part_noise import noise_norm
 from gradtx.parallel.spreading import spread
 
 
@@ -34,7 +34,8 @@ def value_and_grad(
     *,
     has_aux: bool = False,
     span_devices: bool | None = None,
-) -> Callable[..., tuple[Any, PyTree]]:
+    noise: bool = False,
+) -> Callable[..., tuple[Any, ...]]:
     """The loss and gradient of the whole batch, however it is split.
 
     The result is a function `f(params, batch, key=None)` that returns `(loss, grads)`, or
@@ -55,6 +56,8 @@ def value_and_grad(
         span_devices: Under plain `jit`, keep each microbatch as one array over all devices. Use
             it if the loss mixes rows. It costs one reduction of the gradient for each microbatch.
             By default it is on only if the loss names the data axis in a sharding.
+        noise: Whether `f` returns a `GradientNoise` as well, third, for `track_noise`. It comes
+            from the gradients of the devices and microbatches, of which there must be two or more.
 
     >>> loss_fn = lambda w, x: jnp.mean(w * x)
     >>> loss, grad = gradtx.value_and_grad(loss_fn, microbatches=2)(2.0, jnp.arange(1.0, 5.0))
@@ -64,18 +67,23 @@ def value_and_grad(
     objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
     axes = as_axes(axis_name)
     span_devices = None if span_devices is None else checks.flag("span_devices", span_devices)
+    noise = checks.flag("noise", noise)
 
     def loss_and_grad(
         params: PyTree, batch: PyTree, key: jax.Array | None = None
-    ) -> tuple[Any, PyTree]:
-        refuse_settings("value_and_grad", params)
-        inputs = Inputs(params, key=key)
+    ) -> tuple[Any, ...]:
+        refuse_settings(objective.caller, params)
+        inputs, trained = Inputs(params, key=key), trained_leaves(params)
+        own = objective.measuring(range(len(trained))) if noise else objective
         if axes and mapped_size(axes) is not None:
-            means = mean_over_parts(objective, inputs, batch, axes)
+            means = mean_over_parts(own, inputs, batch, axes)
         else:
-            means = _unmapped(objective, inputs, batch, axes, span_devices)
+            means = _unmapped(own, inputs, batch, axes, span_devices)
         value = (means.loss, means.aux.joined()) if has_aux else means.loss
-        return value, gradient_tree(params, means.grads)
+        results = value, gradient_tree(params, means.grads)
+        if not noise:
+            return results
+        return *results, means.squares.noise(noise_norm(own, means.grads, trained, axes))
 
     return loss_and_grad
 
@@ -89,7 +97,7 @@ def _unmapped(
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[-1])
     if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
         raise ValueError(
-            f"value_and_grad: there is no axis {unknown[0]!r} here"
+            f"{objective.caller}: there is no axis {unknown[0]!r} here"
             + (f", only {mesh.axis_names}" if mesh.axis_names else "")
             + ". Name the axis of the enclosing pmap or shard_map, or of the batch's mesh. "
             "On one device, leave axis_name out."
@@ -120,9 +128,8 @@ def _unmapped(
             span_devices=span_devices,
         )
 
-    whole = PartitionSpec()
     per_row = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
-    out_specs = Means(whole, whole, specs, Outputs(whole, per_row), whole, whole)
+    out_specs = Means.specs(specs, per_row)
     return jax.jit(with_auto_axes(run, mesh, out_specs))(inputs._replace(params=trained), batch)
 
 

@@ -1,14 +1,14 @@
 """Meshes and partition specs, whether a mesh's axes are Auto or Explicit."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
+from gradtx.core import checks
 from gradtx.core.layout import Axes, Split
-from gradtx.core.protocol import PyTree
 
 
 def as_axes(axis_name: Any) -> Axes:
@@ -16,6 +16,21 @@ def as_axes(axis_name: Any) -> Axes:
     if axis_name is None:
         return ()
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def data_axes(mesh: Mesh, axis_name: Any) -> Axes:
+    """The axes of the user's `mesh` over which to split a batch."""
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"{checks.caller()}: mesh must be a jax.sharding.Mesh or None, not {mesh!r}."
+        )
+    axes = as_axes(axis_name)
+    checks.require(
+        axes and all(axis in mesh.axis_names for axis in axes),
+        f"the mesh has the axes {mesh.axis_names}, and not {axis_name!r}. "
+        "Pass the one over which to split the batch as axis_name.",
+    )
+    return axes
 
 
 def mapped_size(axes: Axes) -> int | None:
@@ -56,18 +71,3 @@ def split_further(split: Split, rank: int, dimension: int | None, axes: Axes) ->
     """`split` with `axes` on `dimension`, unless that is None."""
     split = split or ((),) * rank
     return tuple(own + axes if index == dimension else own for index, own in enumerate(split))
-
-
-def with_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, out_specs: PyTree) -> Any:
-    """`function`, with the compiler left to choose shardings inside it even on an Explicit mesh."""
-
-    def call(*args: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh):
-            if not mesh.explicit_axes:
-                return function(*args)
-            automatic = jax.sharding.auto_axes(
-                function, axes=mesh.explicit_axes, out_sharding=out_specs
-            )
-            return automatic(*args)
-
-    return call

@@ -1,7 +1,7 @@
 """The user's loss function, behind one calling convention."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -34,13 +34,17 @@ def with_keys_of(source: PyTree, tree: PyTree) -> PyTree:
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A loss function with what is needed to split its batch."""
+    """A loss function with what is needed to split its batch.
+
+    `noise_leaves` has the positions, among the trained leaves, of those whose noise is measured.
+    """
 
     caller: str
     loss_fn: Callable[..., Any]
     weight_fn: Callable[[PyTree], Any] | None
     has_aux: bool
     microbatches: int
+    noise_leaves: tuple[int, ...] | None = None
 
     @classmethod
     def checked(cls, loss_fn: Any, weight_fn: Any, has_aux: Any, microbatches: Any) -> "Objective":
@@ -59,6 +63,10 @@ class Objective:
             return self.loss_fn(build_params(source), batch, **given)
 
         return dataclasses.replace(self, loss_fn=loss_fn)
+
+    def measuring(self, noise_leaves: Iterable[int]) -> "Objective":
+        """This objective, with the noise of these trained leaves measured too."""
+        return dataclasses.replace(self, noise_leaves=tuple(noise_leaves))
 
     def __call__(
         self, params: PyTree, batch: PyTree, model_state: PyTree, key: jax.Array | None

@@ -16,7 +16,7 @@ from gradtx.core.paths import FlatTree
 from gradtx.core.protocol import AnyTransform, PyTree, Transform
 from gradtx.core.scope import Scope
 from gradtx.core.selection import values_by_leaf
-from gradtx.core.stage import Pending, Stage, as_stage, as_transform, holds_foreign
+from gradtx.core.stage import Foreign, Pending, Stage, as_stage, as_transform, holds
 from gradtx.parallel.meshes import (
     as_axes,
     free_dimension,
@@ -119,7 +119,7 @@ def shard_optimizer(
     inner, axes = as_stage("tx", tx), as_axes(axis_name)
     checks.require(len(axes) == 1, f"axis_name must name one mapped axis, not {axis_name!r}.")
     checks.require(
-        checks.flag("elementwise", elementwise) or not holds_foreign(inner),
+        checks.flag("elementwise", elementwise) or not holds(inner, Foreign),
         "tx holds a transform that is not gradtx's. If it takes a norm, it would see only one "
         "piece of each leaf and be silently wrong. Use gradtx's version, or data_parallel, or "
         "pass elementwise=True if it works element by element.",

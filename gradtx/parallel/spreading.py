@@ -13,7 +13,6 @@ from gradtx.parallel.accumulation import Inputs, Means, mean_over_parts
 from gradtx.parallel.batches import check_divides, count_rows
 from gradtx.parallel.meshes import size_of, spec_of
 from gradtx.parallel.objective import Objective
-from gradtx.parallel.outputs import Outputs
 
 
 def _per_device(
@@ -39,7 +38,7 @@ def _per_device(
     return jax.shard_map(
         lambda inputs, batch: mean_over_parts(objective, inputs, batch, axes, reduce),
         in_specs=(whole, rows),
-        out_specs=Means(whole, whole, grad_specs, Outputs(whole, rows), whole, whole),
+        out_specs=Means.specs(grad_specs, rows),
         axis_names=set(axes),
         # The check would reject ordinary models, such as a scan whose carry starts at zero.
         check_vma=False,

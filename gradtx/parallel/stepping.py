@@ -12,7 +12,7 @@ from gradtx.combinators.skipping import judge, no_skips
 from gradtx.core.dtypes import is_narrow, typed_like, widen, widen_tree
 from gradtx.core.layout import Axes
 from gradtx.core.norms import norm_of_leaves
-from gradtx.core.numerics import increment, zero_count
+from gradtx.core.numerics import divide_or, increment, zero_count
 from gradtx.core.paths import FlatTree
 from gradtx.core.protocol import PyTree, Scalar, Transform
 from gradtx.core.scope import Scope
@@ -45,6 +45,8 @@ class Training:
     skip_nonfinite: bool
     spike_factor: Scalar | None
     loss_scaling: LossScaling
+    noise_scale: bool
+    sam_radius: Scalar | None
 
     def first_state(self, params: PyTree, model_state: PyTree, key: Any) -> TrainState:
         # Copies, so that donating the state leaves the caller's arrays alive.
@@ -64,14 +66,21 @@ class Training:
         self, placement: Placement, state: TrainState, batch: PyTree
     ) -> tuple[TrainState, dict[str, Any], Outputs]:
         """The next state, the step's metrics and the loss's auxiliary outputs."""
-        means = self._means(placement, state, batch)
-        # For a complex leaf, the direction of steepest ascent is the conjugate of JAX's gradient.
-        grads = placement.in_pieces([grad.conj() for grad in means.grads])
-        norm = self._norm(gradient_tree(state.params, grads))
+        unfrozen = self._unfrozen(state.params)
+        objective = self.objective.measuring(unfrozen) if self.noise_scale else self.objective
+        means, norm = self._gradient(objective, placement, state, batch, unfrozen)
+        keywords = {"value": means.loss, "weight": means.weight}
+        if self.noise_scale:
+            keywords["noise"] = means.squares.noise(norm)
+        if self.sam_radius is not None:
+            factor = divide_or(0, self.sam_radius, norm)
+            uphill = _uphill(placement, state, means.grads, factor, unfrozen)
+            second, norm = self._gradient(self.objective, placement, uphill, batch, unfrozen)
+            means = means._replace(grads=second.grads)
         state = state._replace(params=_in_pieces(placement, state.params))
 
         def moved() -> TrainState:
-            return self._moved(placement, state, grads, means)
+            return self._moved(placement, state, means, keywords)
 
         metrics = {"loss": means.loss, "grad_norm": norm}
         if self.skip_nonfinite:
@@ -90,13 +99,21 @@ class Training:
         new = new._replace(step=increment(state.step))
         return new, reported_values(new.opt_state) | metrics, means.aux
 
-    def _norm(self, gradient: PyTree) -> jax.Array:
-        """Frozen leaves are left out, which also spares computing their gradients."""
-        trained = as_stage("tx", self.tx).trained(Scope.of_params(gradient))
-        leaves = [trained.params[index] for index in trained.active]
-        return norm_of_leaves(leaves, [()] * len(leaves), may_overflow=True)
+    def _unfrozen(self, params: PyTree) -> list[int]:
+        """Their positions among the trained leaves. The others' gradients are never computed."""
+        scope = Scope.of_params(params)
+        unfrozen = set(as_stage("tx", self.tx).trained(scope).active)
+        return [position for position, index in enumerate(scope.active) if index in unfrozen]
 
-    def _means(self, placement: Placement, state: TrainState, batch: PyTree) -> Means:
+    def _gradient(
+        self,
+        objective: Objective,
+        placement: Placement,
+        state: TrainState,
+        batch: PyTree,
+        unfrozen: list[int],
+    ) -> tuple[Means, jax.Array]:
+        """The batch's means, with the gradient in the optimizer's pieces, and its norm."""
         has_model_state = bool(jax.tree.leaves(state.model_state))
         inputs = Inputs(
             params=state.params,
@@ -105,8 +122,8 @@ class Training:
             # Scaling finds its level by overflowing, so it is safe only where that is skipped.
             loss_scale=state.loss_scale.scale if self.skip_nonfinite else None,
         )
-        return spread(
-            self.objective,
+        means = spread(
+            objective,
             inputs,
             batch,
             mesh=self.mesh.abstract_mesh,
@@ -117,23 +134,18 @@ class Training:
             if has_model_state and self.span_devices is None
             else self.span_devices,
         )
+        # For a complex leaf, the direction of steepest ascent is the conjugate of JAX's gradient.
+        grads = placement.in_pieces([grad.conj() for grad in means.grads])
+        norm = norm_of_leaves([grads[i] for i in unfrozen], [()] * len(unfrozen), may_overflow=True)
+        return means._replace(grads=grads), norm
 
     def _moved(
-        self, placement: Placement, state: TrainState, grads: list[jax.Array], means: Means
+        self, placement: Placement, state: TrainState, means: Means, keywords: dict[str, Any]
     ) -> TrainState:
         """The state after an update. The optimizer sees no dtype narrower than float32."""
-        params, masters = FlatTree(state.params), FlatTree(state.master)
-        wide = params.replace(
-            {
-                keys: current_master(_master_of(masters, keys), widen(leaf), leaf.dtype)
-                for keys, leaf in zip(params.keys, params.leaves, strict=True)
-                if is_narrow(leaf)
-            }
-        )
-        gradient = gradient_tree(state.params, grads)
-        updates, opt_state = self.tx.update(
-            gradient, state.opt_state, wide, value=means.loss, weight=means.weight
-        )
+        wide, masters = _wide_params(state), FlatTree(state.master)
+        gradient = gradient_tree(state.params, means.grads)
+        updates, opt_state = self.tx.update(gradient, state.opt_state, wide, **keywords)
         moved = FlatTree(_in_pieces(placement, apply_updates(wide, updates)))
         kept = [keys for keys in masters.keys if masters.get(keys) is not None]
         return state._replace(
@@ -142,6 +154,34 @@ class Training:
             master=masters.replace({keys: moved.get(keys) for keys in kept}),
             model_state=with_keys_of(state.model_state, means.model_state),
         )
+
+
+def _uphill(
+    placement: Placement,
+    state: TrainState,
+    grads: list[jax.Array],
+    factor: jax.Array,
+    unfrozen: list[int],
+) -> TrainState:
+    """The state at `w + factor·g`, where sharpness-aware minimisation takes its gradient."""
+    # From the master weights, so that a move too small for a narrow dtype is right on average.
+    weights = placement.in_pieces(trained_leaves(_wide_params(state)))
+    for position in unfrozen:
+        weights[position] += factor.astype(grads[position].dtype) * grads[position]
+    params = typed_like(state.params, with_trained_leaves(state.params, weights))
+    return state._replace(params=params)
+
+
+def _wide_params(state: TrainState) -> PyTree:
+    """The parameters, with master weights in place of the narrow ones."""
+    params, masters = FlatTree(state.params), FlatTree(state.master)
+    return params.replace(
+        {
+            keys: current_master(_master_of(masters, keys), widen(leaf), leaf.dtype)
+            for keys, leaf in zip(params.keys, params.leaves, strict=True)
+            if is_narrow(leaf)
+        }
+    )
 
 
 def _master_of(masters: FlatTree, keys: tuple[str, ...]) -> jax.Array:

@@ -9,14 +9,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from gradtx.combinators.chaining import chain
 from gradtx.combinators.skipping import checked_spike_factor
 from gradtx.core import checks
+from gradtx.core.layout import with_auto_axes
 from gradtx.core.protocol import AnyTransform, PyTree
-from gradtx.core.stage import as_stage, as_transform
+from gradtx.core.stage import as_stage, as_transform, holds
 from gradtx.parallel.evaluation import evaluate
 from gradtx.parallel.feeding import Feeder, put
 from gradtx.parallel.loss_scaling import LossScaling
-from gradtx.parallel.meshes import as_axes, with_auto_axes
+from gradtx.parallel.meshes import as_axes, data_axes
 from gradtx.parallel.objective import Objective
 from gradtx.parallel.outputs import Outputs
 from gradtx.parallel.parameters import (
@@ -27,6 +29,7 @@ from gradtx.parallel.parameters import (
 )
 from gradtx.parallel.stepping import Training
 from gradtx.parallel.train_state import Placement, TrainState, model_split, plan
+from gradtx.transforms.noise import NoiseTracker, track_noise
 
 
 class _Program(NamedTuple):
@@ -238,6 +241,7 @@ def data_parallel(
     microbatches: int = 1,
     weight_fn: Callable[[PyTree], Any] | None = None,
     shard: Literal["none", "state", "params"] = "state",
+    noise_scale: bool = False,
     *,
     has_aux: bool = False,
     axis_name: Any = "data",
@@ -246,6 +250,7 @@ def data_parallel(
     max_skips: int = 50,
     spike_factor: float | None = None,
     loss_scaling: LossScaling = LossScaling(),  # noqa: B008 (it is immutable)
+    sam_radius: float | None = None,
 ) -> DataParallel:
     """Train on all devices, with the result of one device on the whole batch.
 
@@ -260,6 +265,9 @@ def data_parallel(
         weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
             unmasked tokens; by default, the rows.
         shard: What to split across devices: nothing, the optimizer's state, or the parameters too.
+        noise_scale: Whether to measure the gradient's noise between devices and microbatches, and
+            report a smoothed `noise_scale`. Unless `tx` tracks the noise itself, the optimizer
+            becomes `chain(track_noise(), tx)`.
         has_aux: Whether `loss_fn` returns auxiliary outputs, combined as in `value_and_grad`.
         axis_name: The mesh's data axis, or a tuple of them.
         span_devices: Whether each microbatch is one array over all devices, so that BatchNorm or a
@@ -271,6 +279,8 @@ def data_parallel(
         max_skips: After this many skipped steps in a row, `step` raises.
         spike_factor: If given, also skip finite spikes, as `gradtx.skip_nonfinite` does.
         loss_scaling: The bounds and pace of the loss scale, for a loss that computes in float16.
+        sam_radius: `ρ` for sharpness-aware minimisation: step from `w` with the gradient at
+            `w + ρg/‖g‖`, where `g` is the whole batch's. A step then takes two gradients.
 
     >>> dp = gradtx.data_parallel(lambda w, x: jnp.mean((w - x) ** 2), gradtx.sgd(0.5))
     >>> state, metrics = dp.step(dp.init(0.0), np.full(8 * jax.device_count(), 3.0))
@@ -278,26 +288,28 @@ def data_parallel(
     (9.0, 3.0)
     """
     objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
-    transform = as_transform(as_stage("tx", tx))
+    stage, noise_scale = as_stage("tx", tx), checks.flag("noise_scale", noise_scale)
+    if noise_scale and not holds(stage, NoiseTracker):
+        stage = as_stage("tx", chain(track_noise(), tx))
     checks.one_of("shard", shard, ("none", "state", "params"))
     span_devices = None if span_devices is None else checks.flag("span_devices", span_devices)
-    axes = as_axes(axis_name)
     if mesh is None:
-        checks.require(len(axes) == 1, "without a mesh, axis_name must be one name.")
-        mesh = Mesh(np.array(jax.devices()), axes)
-    if not isinstance(mesh, Mesh):
-        raise TypeError(f"data_parallel: mesh must be a jax.sharding.Mesh or None, not {mesh!r}.")
-    checks.require(
-        axes and all(axis in mesh.axis_names for axis in axes),
-        f"the mesh has the axes {mesh.axis_names}, and not {axis_name!r}. "
-        "Pass the one over which to split the batch as axis_name.",
-    )
+        checks.require(len(as_axes(axis_name)) == 1, "without a mesh, axis_name must be one name.")
+        mesh = Mesh(np.array(jax.devices()), as_axes(axis_name))
     if not isinstance(loss_scaling, LossScaling):
         raise TypeError(f"data_parallel: loss_scaling must be a LossScaling, not {loss_scaling!r}.")
     skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
     checks.require(skip_nonfinite or spike_factor is None, "spike_factor needs skip_nonfinite.")
-    spikes = checked_spike_factor(spike_factor)
     training = Training(
-        objective, transform, mesh, axes, span_devices, skip_nonfinite, spikes, loss_scaling
+        objective=objective,
+        tx=as_transform(stage),
+        mesh=mesh,
+        axes=data_axes(mesh, axis_name),
+        span_devices=span_devices,
+        skip_nonfinite=skip_nonfinite,
+        spike_factor=checked_spike_factor(spike_factor),
+        loss_scaling=loss_scaling,
+        noise_scale=noise_scale,
+        sam_radius=None if sam_radius is None else checks.non_negative("sam_radius", sam_radius),
     )
     return DataParallel(training, shard, checks.count("max_skips", max_skips))

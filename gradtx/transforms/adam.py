@@ -25,6 +25,26 @@ class ScaleByAdamState(NamedTuple):
     nu: PyTree
 
 
+def first_moment(
+    g: jax.Array,
+    mu: jax.Array,
+    b1: Scalar,
+    debias_mu: jax.Array,
+    debias_next_mu: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The new `m`, and `m̂`, which is Nesterov's if `debias_next_mu` is given."""
+    mu = b1 * mu + (1 - b1) * g
+    if debias_next_mu is None:
+        return mu, debias_mu * mu
+    return mu, b1 * debias_next_mu * mu + (1 - b1) * debias_mu * g
+
+
+def first_moment_scalars(b1: Scalar, count: jax.Array, nesterov: bool) -> dict[str, jax.Array]:
+    """The last arguments of `first_moment` at step `count`."""
+    ahead = {"debias_next_mu": debias_factor(b1, increment(count))} if nesterov else {}
+    return {"debias_mu": debias_factor(b1, count), **ahead}
+
+
 def _adam(
     g: jax.Array,
     leaf: Leaf,
@@ -39,12 +59,8 @@ def _adam(
     debias_nu: jax.Array,
     debias_next_mu: jax.Array | None = None,
 ) -> tuple[jax.Array, Moments]:
-    mu = b1 * mu + (1 - b1) * g
+    mu, mu_hat = first_moment(g, mu, b1, debias_mu, debias_next_mu)
     nu = b2 * nu + (1 - b2) * abs_square(g)
-    if debias_next_mu is None:
-        mu_hat = debias_mu * mu
-    else:
-        mu_hat = b1 * debias_next_mu * mu + (1 - b1) * debias_mu * g
     return mu_hat / (safe_sqrt(debias_nu * nu + eps_root) + eps), {"mu": mu, "nu": nu}
 
 
@@ -83,10 +99,8 @@ def scale_by_adam(
 
     def begin(state: ScaleByAdamState) -> tuple[ScaleByAdamState, dict[str, Any]]:
         count = increment(state.count)
-        scalars = {"debias_mu": debias_factor(b1, count), "debias_nu": debias_factor(b2, count)}
-        if nesterov:
-            scalars["debias_next_mu"] = debias_factor(b1, increment(count))
-        return state._replace(count=count), scalars
+        scalars = first_moment_scalars(b1, count, nesterov)
+        return state._replace(count=count), scalars | {"debias_nu": debias_factor(b2, count)}
 
     return per_leaf(
         _adam,

@@ -1,0 +1,84 @@
+"""The loss on one batch, as a function of the weights alone: what the probes share."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from gradtx.core import checks
+from gradtx.core.dtypes import widen
+from gradtx.core.protocol import PyTree
+from gradtx.parallel.accumulation import trained_leaves, with_trained_leaves
+from gradtx.parallel.batches import count_rows
+from gradtx.parallel.feeding import Feeder, put
+from gradtx.parallel.gradients import value_and_grad
+from gradtx.parallel.meshes import data_axes, size_of
+from gradtx.parallel.parameters import refuse_settings
+
+Weights = list[jax.Array]
+
+
+class Landscape:
+    """A loss with its batch and weights in place. The weights are in at least float32."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        params: PyTree,
+        batch: PyTree,
+        weight_fn: Callable[[PyTree], Any] | None,
+        mesh: Mesh | None,
+        axis_name: Any,
+    ) -> None:
+        checks.function("loss_fn", loss_fn)
+        refuse_settings(checks.caller(), params)
+        count_rows(checks.caller(), batch)
+        self._loss_fn = lambda weights, rows: loss_fn(with_trained_leaves(params, weights), rows)
+        self._weight_fn = weight_fn
+        self._mesh = mesh
+        self._axes = () if mesh is None else data_axes(mesh, axis_name)
+        self.devices = 1 if mesh is None else size_of(self._axes, mesh.shape)
+        self.weights = self.weights_of(params)
+        checks.require(self.weights, "params has no floating arrays.")
+        self.batch = (
+            jax.tree.map(jnp.asarray, batch)
+            if mesh is None
+            else Feeder(checks.caller(), mesh, self._axes).batch(batch, 1)
+        )
+
+    def weights_of(self, params: PyTree) -> Weights:
+        """The trained leaves of `params`, on the mesh if there is one."""
+        weights = [widen(leaf) for leaf in trained_leaves(params)]
+        if self._mesh is None:
+            return weights
+        whole = NamedSharding(self._mesh, PartitionSpec())
+        return [w if self._is_on_mesh(w) else put(w, whole) for w in weights]
+
+    def _is_on_mesh(self, array: jax.Array) -> bool:
+        return getattr(array.sharding, "mesh", None) == self._mesh
+
+    def value_and_grad(self, microbatches: int, **options: Any) -> Callable[..., Any]:
+        """`gradtx.value_and_grad` of the loss, as a function of the weights and the batch."""
+        return value_and_grad(self._loss_fn, self._axes, microbatches, self._weight_fn, **options)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(weights, batch, ...)` under `jit`, with its first two arguments filled in."""
+        jitted = jax.jit(function)
+
+        def call(*arguments: Any) -> Any:
+            with contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh):
+                return jitted(self.weights, self.batch, *arguments)
+
+        return call
+
+
+def random_like(weights: Weights, seed: int) -> Weights:
+    """Standard normal arrays with the types of `weights`."""
+    keys = jax.random.split(jax.random.key(seed), len(weights))
+    return [
+        jnp.zeros_like(w) + jax.random.normal(keys[index], w.shape, w.dtype)
+        for index, w in enumerate(weights)
+    ]

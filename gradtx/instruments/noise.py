@@ -1,0 +1,51 @@
+"""Measuring the gradient's noise on one batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.sharding import Mesh
+
+from gradtx.core import checks
+from gradtx.core.protocol import PyTree
+from gradtx.instruments.landscape import Landscape
+from gradtx.parallel.batches import count_rows
+from gradtx.transforms.noise import GradientNoise
+
+
+@checks.names_errors
+def gradient_noise(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree,
+    *,
+    microbatches: int | None = None,
+    weight_fn: Callable[[PyTree], Any] | None = None,
+    mesh: Mesh | None = None,
+    axis_name: Any = "data",
+) -> GradientNoise:
+    """The variance of one row's gradient, the true gradient's square, and their ratio.
+
+    From `n` parts with `bᵢ` rows and gradients `gᵢ`, whose mean over all `B` rows is `ḡ`:
+    `variance = (Σbᵢ‖gᵢ‖² − B‖ḡ‖²) / (n − 1)` and `signal = ‖ḡ‖² − variance / B`. It holds one
+    part's gradient at a time. Use a batch several times as large as the noise scale.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)` returns the mean loss of the rows that it is given.
+        params: The parameters.
+        batch: Rows drawn at random from the training data.
+        microbatches: Into how many parts each device cuts its rows; by default one for each row.
+            Fewer are faster, and a loss that uses batch statistics needs several rows in each.
+        weight_fn: What the loss is a mean over, as in `value_and_grad`.
+        mesh: The devices over which to split the rows. By default they stay where they are.
+        axis_name: The mesh's data axis, or a tuple of them.
+
+    >>> noise = gradtx.gradient_noise(lambda w, x: jnp.mean(w * x), 0.0, np.array([1.0, 2.0]))
+    >>> float(noise.variance), float(noise.signal), float(noise.noise_scale)
+    (0.5, 2.0, 0.25)
+    """
+    landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
+    rows = count_rows("gradient_noise", landscape.batch)
+    checks.require(rows > 1, "one row has no variance. Pass a batch of at least two.")
+    parts = rows // landscape.devices if microbatches is None else microbatches
+    measure = landscape.value_and_grad(parts, noise=True)
+    return landscape.compiled(lambda weights, batch: measure(weights, batch)[2])()

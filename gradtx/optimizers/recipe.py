@@ -1,0 +1,127 @@
+"""One call that sets up a whole run from its batch size and length."""
+
+import math
+from typing import Literal
+
+from gradtx.combinators.chaining import chain
+from gradtx.core import checks
+from gradtx.core.protocol import Scalar, ScalarOrSchedule, Schedule, Transform
+from gradtx.core.selection import Choice, Selection, vectors
+from gradtx.optimizers.adaptive import adamw
+from gradtx.optimizers.orthogonal import muon
+from gradtx.schedules.joining import with_warmup
+from gradtx.schedules.polynomial import linear_schedule
+from gradtx.transforms.clipping import clip_by_global_norm
+
+# The formulas were not tried on shorter runs, and would soon give a decay that erases the weights.
+_SHORTEST = 25
+_B2 = 0.95
+# Small, because the clipped gradient is.
+_EPS = 1e-12
+
+
+def _trapezoid(peak: Scalar, total: int, warmup: int | None, decay: int | None) -> Schedule:
+    decay = None if decay is None else checks.count("decay_steps", decay, 0)
+    if warmup is None:
+        warmup = max(min(total // 5, total - (decay or 0)), 0)
+    warmup = checks.count("warmup_steps", warmup, 0)
+    decay = max(total - warmup, 0) if decay is None else decay
+    checks.require(
+        warmup + decay <= total,
+        f"warmup_steps={warmup} and decay_steps={decay} do not fit into total_steps={total}.",
+    )
+    fall = linear_schedule(peak, 0.0, decay, total - warmup - decay)
+    return with_warmup(fall, warmup, peak / (warmup + 1))
+
+
+@checks.names_errors
+def large_batch_optimizer(
+    batch_size: int,
+    total_steps: int,
+    *,
+    method: Literal["muon", "adamw"] = "muon",
+    learning_rate: ScalarOrSchedule | None = None,
+    momentum: Scalar | None = None,
+    weight_decay: ScalarOrSchedule | None = None,
+    warmup_steps: int | None = None,
+    decay_steps: int | None = None,
+    max_grad_norm: Scalar = 1e-3,
+    exclude: Choice = None,
+    stacked: Choice = None,
+) -> Transform:
+    """An optimizer for training from scratch, from the batch size `B` and the run's length `T`.
+
+    It is `chain(clip_by_global_norm(...), muon(..., consistent_rms=0.6, adam_b2=0.95))` with:
+
+    | Setting | Default |
+    |---|---|
+    | `learning_rate` | `min(0.18/√T, 0.001·√B)` at the peak |
+    | `momentum` | `min(1 − 1.8/√T, 0.95)` |
+    | `weight_decay` | `12/√T`, on the matrices |
+    | `warmup_steps` | `T/5`, a straight rise |
+    | `decay_steps` | All the rest, a straight fall that reaches 0 at step `T` |
+
+    Under a root, `T` counts as at least 25. The constants come from small networks: start a wide
+    one with a lower rate, and fine-tune with a far lower one.
+
+    Args:
+        batch_size: `B`: the rows, such as images or sequences, of one step over all devices.
+        total_steps: `T`.
+        method: With "adamw", the matrices take AdamW's steps too, which cost less and do less.
+        learning_rate: The peak, or a whole schedule in place of the rise and fall.
+        momentum: Muon's `β`, and Adam's `β₁`.
+        weight_decay: `λ`, or a schedule for it.
+        warmup_steps: The length of the rise.
+        decay_steps: The length of the fall. Between the two, the rate stays at its peak.
+        max_grad_norm: The gradient is first clipped to this norm. The steps do not depend on its
+            scale, so the low default only gives every gradient the same say in the momentum.
+        exclude: Matrices to treat like vectors: Adam's steps, and no decay.
+        stacked: The leaves whose leading axis counts layers or experts.
+
+    >>> tx = gradtx.large_batch_optimizer(batch_size=8192, total_steps=400, warmup_steps=0)
+    >>> round(float(gradtx.metrics(tx.init(jnp.ones((2, 2))))["learning_rate"]), 4)
+    0.009
+    """
+    size, total = checks.count("batch_size", batch_size), checks.count("total_steps", total_steps)
+    checks.one_of("method", method, ("muon", "adamw"))
+    root = math.sqrt(max(total, _SHORTEST))
+    if learning_rate is None:
+        learning_rate = min(0.18 / root, 0.001 * math.sqrt(size))
+    if callable(learning_rate):
+        checks.require(
+            warmup_steps is None and decay_steps is None,
+            "a schedule has its own warm-up and decay. Leave out warmup_steps and decay_steps.",
+        )
+        rate = learning_rate
+    else:
+        peak = checks.non_negative("learning_rate", learning_rate)
+        rate = _trapezoid(peak, total, warmup_steps, decay_steps)
+    beta = min(1 - 1.8 / root, 0.95) if momentum is None else checks.decay("momentum", momentum)
+    decay = 12 / root if weight_decay is None else weight_decay
+    clipping = clip_by_global_norm(checks.limit("max_grad_norm", max_grad_norm))
+    if method == "adamw":
+        decayed = Selection("exclude", True).but_not(Selection("exclude", vectors))
+        steps = adamw(
+            rate,
+            beta,
+            _B2,
+            _EPS,
+            weight_decay=decay,
+            mask=decayed,
+            nesterov=True,
+            exclude=exclude,
+            stacked=stacked,
+        )
+    else:
+        steps = muon(
+            rate,
+            beta=beta,
+            eps=_EPS,
+            weight_decay=decay,
+            adam_b1=beta,
+            adam_b2=_B2,
+            consistent_rms=0.6,
+            exclude=exclude,
+            stacked=stacked,
+        )
+    return chain(clipping, steps)
