@@ -8,7 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench guide study
 
 demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
@@ -22,8 +22,17 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+guide: $(READY)
+	$(BIN)/python -m benchmarks.guide $(ARGS)
+
+study: $(READY)
+	$(BIN)/python -m benchmarks.study $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -64,9 +64,9 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
 
 def main(folder: Path) -> None:
     results = [measure(*row, ROUNDS) for row in tqdm(ROWS, desc="steps")]
-    plot(results, folder / "steps.png")
+    plot(results, folder / "figures" / "steps.png")
     print(f"Measured on {machine(*['torch'] * torch_runs_here())}, in {ROUNDS} rounds.\n")
-    print("![How many times as fast as Optax each step is](steps.png)\n")
+    print("![How many times as fast as Optax each step is](figures/steps.png)\n")
     header = ["Step", "gradtx, ms", "Optax ÷ gradtx", "PyTorch fused ÷ gradtx", "gradtx ÷ floor"]
     print(table(header, [speed_row(result) for result in results]))
     header = ["Step", "Largest leaf, MB", "Scratch, MB: gradtx", "Optax"]

@@ -54,3 +54,9 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    listed = re.findall(r"^::: gradtx\.(.+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
+    public = {*gradtx.__all__, *(f"plot.{name}" for name in gradtx.plot.__all__)} - {"plot"}
+    assert sorted(listed) == sorted({*public, "testing.check_transform"})

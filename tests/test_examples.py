@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from examples import datasets
+from examples import datasets, texts
 from tests.processes import free_port, launch
 
 
@@ -75,3 +75,23 @@ def test_damaged_mnist_files(encode, message, tmp_path):
     write_idx_files(tmp_path, encode=encode)
     with pytest.raises(ValueError, match=f"train-images-idx3-ubyte .*{message}"):
         datasets.mnist_format(tmp_path)
+
+
+def test_the_probes_suggestion_beats_the_unscaled_rate():
+    (output,) = launch("examples.probe", ["--epochs", 15])
+    scores = dict(re.findall(r"^(.{12}) batch.* accuracy ([\d.]+)%", output, re.MULTILINE))
+    assert float(scores["suggested   "]) > max(90, float(scores["same rate   "]))
+    assert "limits the rate" in output
+
+
+def test_text_becomes_padded_rows_that_keep_every_byte(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "sub").mkdir()
+    files = {"a.txt": "né\r\n".encode("utf-16"), "empty": b"", ".git/HEAD": b"x", "sub/b": b"abc"}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    rows = texts.sequences(texts.read_documents([tmp_path]), 4)
+    assert bytes(rows["targets"][rows["mask"]].tolist()) == files["a.txt"] + b"abc"
+    assert rows["inputs"][-1].tolist() == [texts.BOUNDARY, *b"abc"]
+    with pytest.raises(ValueError, match="no text"):
+        texts.read_documents([tmp_path / "empty"])

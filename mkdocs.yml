@@ -1,0 +1,54 @@
+site_name: gradtx
+strict: true
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+extra_css: [style.css]
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+markdown_extensions:
+  - pycon
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            separate_signature: true
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            docstring_section_style: list
+nav:
+  - index.md
+  - Using it:
+      - optimizers.md
+      - migrating.md
+      - frameworks.md
+      - devices.md
+      - precision.md
+      - checkpoints.md
+      - examples.md
+  - Large batches:
+      - which-optimizer.md
+      - batch-size.md
+      - why-large-batches.md
+      - study.md
+  - Reference:
+      - api.md
+      - benchmarks.md
+      - limits.md
+  - Extending it:
+      - writing-transforms.md
+      - architecture.md
