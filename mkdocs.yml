@@ -11,7 +11,6 @@ validation:
   anchors: warn
   unrecognized_links: warn
 markdown_extensions:
-  - pycon
   - tables
   - pymdownx.highlight
   - pymdownx.superfences

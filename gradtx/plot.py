@@ -43,9 +43,10 @@ def _name_lines(ax: Any, lines: list[Any], names: Mapping[str, Any]) -> None:
 def schedules(schedule: Schedule | Mapping[str, Schedule], steps: int, ax: Any = None) -> Any:
     """Draw a schedule, or a dict of them by name, from step 0 to `steps`.
 
-    >>> ax = gradtx.plot.schedules(gradtx.linear_schedule(1.0, 0.0, 4), steps=4)
-    >>> ax.lines[0].get_ydata().tolist()
-    [1.0, 0.75, 0.5, 0.25, 0.0]
+    Examples:
+        >>> ax = gradtx.plot.schedules(gradtx.linear_schedule(1.0, 0.0, 4), steps=4)
+        >>> ax.lines[0].get_ydata().tolist()
+        [1.0, 0.75, 0.5, 0.25, 0.0]
     """
     places = np.unique(np.linspace(0, checks.count("steps", steps), _MOST_POINTS).round())
     ax, lines = _axes(ax), []
@@ -60,23 +61,17 @@ def schedules(schedule: Schedule | Mapping[str, Schedule], steps: int, ax: Any =
 def layer_ratios(report: LayerReport, ax: Any = None) -> Any:
     """Draw each layer's `‖w‖/‖g‖`, with the limiting layer in red. A zero norm gets no dot.
 
-    >>> ax = gradtx.plot.layer_ratios(gradtx.layer_report({"a": 3.0}, {"a": 2.0}))
-    >>> [label.get_text() for label in ax.get_yticklabels()]
-    ['a']
+    Examples:
+        >>> ax = gradtx.plot.layer_ratios(gradtx.layer_report({"a": 3.0}, {"a": 2.0}))
+        >>> [label.get_text() for label in ax.get_yticklabels()]
+        ['a']
     """
     ax = _axes(ax, height=1.2 + 0.22 * len(report))
-    for limiting, style in [(False, {}), (True, {"color": "tab:red", "label": "limits the rate"})]:
-        dots = [
-            (row["ratio"], place)
-            for place, row in enumerate(report)
-            if row["limiting"] == limiting and 0 < row["ratio"] < math.inf
-        ]
-        if dots:
-            ax.scatter(*zip(*dots, strict=True), zorder=2, **style)
-        if dots and limiting:
-            ax.legend()
+    ratios = [row["ratio"] if 0 < row["ratio"] < math.inf else math.nan for row in report]
+    colours = ["tab:red" if row["limiting"] else "tab:blue" for row in report]
+    ax.scatter(ratios, range(len(report)), c=colours, zorder=2)
     ax.set_yticks(range(len(report)), [row["name"] for row in report], parse_math=False)
-    ax.set(xscale="log", xlabel="‖w‖ / ‖g‖", ylim=(len(report) - 0.5, -0.6))
+    ax.set(xscale="log", xlabel="‖w‖ / ‖g‖ (red limits the rate)", ylim=(len(report) - 0.5, -0.6))
     ax.grid(axis="y", alpha=0.3)
     return ax
 
@@ -89,9 +84,10 @@ def noise_scale(history: Sequence[Any], batch_size: Any = None, ax: Any = None) 
         batch_size: The batch size to draw beside it: one number, or one for each step.
         ax: Where to draw.
 
-    >>> ax = gradtx.plot.noise_scale([{"noise_scale": 10.0}, {"noise_scale": 40.0}], 32)
-    >>> ax.lines[0].get_ydata().tolist()
-    [10.0, 40.0]
+    Examples:
+        >>> ax = gradtx.plot.noise_scale([{"noise_scale": 10.0}, {"noise_scale": 40.0}], 32)
+        >>> ax.lines[0].get_ydata().tolist()
+        [10.0, 40.0]
     """
     values = np.array([x["noise_scale"] if isinstance(x, Mapping) else x for x in history], float)
     ax, steps = _axes(ax), np.arange(1, len(values) + 1)
@@ -107,9 +103,10 @@ def noise_scale(history: Sequence[Any], batch_size: Any = None, ax: Any = None) 
 def loss_slices(slices: LossSlice | Mapping[str, LossSlice], ax: Any = None) -> Any:
     """Draw what `loss_slice` returned, or a dict of such by name, and mark the two ends.
 
-    >>> line = gradtx.loss_slice(lambda w, x: jnp.mean((w - x) ** 2), 0.0, 2.0, np.ones(4))
-    >>> len(gradtx.plot.loss_slices({"training": line}).lines[0].get_xdata())
-    31
+    Examples:
+        >>> line = gradtx.loss_slice(lambda w, x: jnp.mean((w - x) ** 2), 0.0, 2.0, np.ones(4))
+        >>> len(gradtx.plot.loss_slices({"training": line}).lines[0].get_xdata())
+        31
     """
     ax = _axes(ax)
     lines = [line for each in _by_name(slices).values() for line in ax.plot(*each)]

@@ -60,7 +60,9 @@ def test_paths_stay_text():
 def test_the_plots_show_the_data():
     first, second = Figure().subplots(1, 2)
     gradtx.plot.layer_ratios(gradtx.layer_report(PARAMS, GRADS, stacked="blocks"), first)
-    assert [dots.get_offsets().tolist() for dots in first.collections] == [[[5, 1]], [[0.5, 2]]]
+    (dots,) = first.collections
+    assert dots.get_offsets().tolist() == [[None, None], [5, 1], [0.5, 2]]
+    assert [red > blue for red, _, blue, _ in dots.get_facecolors()] == [False, False, True]
     gradtx.plot.noise_scale([jnp.array(3.0), np.inf, 9.0], [2, 2, 4], second)
     drawn = [line.get_ydata() for line in second.lines]
     np.testing.assert_array_equal(drawn, [[3, np.nan, 9], [2, 2, 4]])

@@ -88,11 +88,12 @@ def accumulate(tx: AnyTransform, every: int | Callable[[jax.Array], Any]) -> Tra
         tx: Any transform.
         every: The calls in a window, or a function of the number of updates so far.
 
-    >>> tx = gradtx.accumulate(gradtx.sgd(1.0), every=2)
-    >>> first, state = tx.update(4.0, tx.init(0.0), weight=1)
-    >>> second, state = tx.update(0.0, state, weight=3)
-    >>> float(first), float(second)
-    (0.0, -1.0)
+    Examples:
+        >>> tx = gradtx.accumulate(gradtx.sgd(1.0), every=2)
+        >>> first, state = tx.update(4.0, tx.init(0.0), weight=1)
+        >>> second, state = tx.update(0.0, state, weight=3)
+        >>> float(first), float(second)
+        (0.0, -1.0)
     """
     if not callable(every) and not checks.is_traced(every):
         every = checks.count("every", every)

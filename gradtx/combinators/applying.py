@@ -19,8 +19,9 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
 
     Integer leaves, and leaves whose update is None, stay as they are.
 
-    >>> float(gradtx.apply_updates({"w": 1.0}, {"w": -0.25})["w"])
-    0.75
+    Examples:
+        >>> float(gradtx.apply_updates({"w": 1.0}, {"w": -0.25})["w"])
+        0.75
     """
     flat, steps = FlatTree(params), FlatTree(updates)
     for keys, path, step in zip(steps.keys, steps.paths, steps.leaves, strict=True):

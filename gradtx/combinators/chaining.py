@@ -75,9 +75,10 @@ def chain(*args: AnyTransform) -> Transform:
     Neighbouring gradtx transforms run as one function for each leaf. The state is a tuple with
     one entry for each transform, and keywords given to `update` reach those that take them.
 
-    >>> tx = gradtx.chain(gradtx.clip(1.0), optax.scale(2.0), gradtx.sgd(0.25))
-    >>> float(tx.update(10.0, tx.init(0.0))[0])
-    -0.5
+    Examples:
+        >>> tx = gradtx.chain(gradtx.clip(1.0), optax.scale(2.0), gradtx.sgd(0.25))
+        >>> float(tx.update(10.0, tx.init(0.0))[0])
+        -0.5
     """
     stages = (as_stage(f"argument {number}", tx) for number, tx in enumerate(args, start=1))
     return as_transform(_Chain(tuple(stages)))
@@ -94,11 +95,13 @@ def freeze(mask: Choice, *, stacked: Choice = None) -> Transform:
         mask: The leaves to freeze.
         stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
 
-    >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.sgd(1.0), gradtx.freeze("base"))
-    >>> grads = {"base": 100.0, "head": 1.0}
-    >>> updates, _ = tx.update(grads, tx.init(grads))
-    >>> float(updates["base"]), float(updates["head"])
-    (0.0, -1.0)
+    Examples:
+        >>> clipping = gradtx.clip_by_global_norm(1.0)
+        >>> tx = gradtx.chain(clipping, gradtx.sgd(1.0), gradtx.freeze("base"))
+        >>> grads = {"base": 100.0, "head": 1.0}
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> float(updates["base"]), float(updates["head"])
+        (0.0, -1.0)
     """
     return as_transform(
         _Freeze(Selection("mask", mask), Selection.of("stacked", stacked, default=False))

@@ -63,11 +63,12 @@ def count_examples(build: Callable[[jax.Array], AnyTransform]) -> Transform:
         build: `build(seen)` returns the transform, gradtx's or Optax's, for the step that follows
             `seen` examples. `seen` is a float32 scalar, traced under `jit`.
 
-    >>> rate = gradtx.linear_schedule(1.0, 0.0, transition_steps=1000)
-    >>> tx = gradtx.count_examples(lambda seen: gradtx.sgd(rate(seen)))
-    >>> _, state = tx.update(1.0, tx.init(0.0), weight=250)
-    >>> float(tx.update(1.0, state, weight=500)[0])
-    -0.75
+    Examples:
+        >>> rate = gradtx.linear_schedule(1.0, 0.0, transition_steps=1000)
+        >>> tx = gradtx.count_examples(lambda seen: gradtx.sgd(rate(seen)))
+        >>> _, state = tx.update(1.0, tx.init(0.0), weight=250)
+        >>> float(tx.update(1.0, state, weight=500)[0])
+        -0.75
     """
     checks.function("build", build)
     return as_transform(_CountExamples(build))

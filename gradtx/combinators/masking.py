@@ -83,10 +83,11 @@ def masked(
         mask_compatible_extra_args: Whether to mask keywords that are trees like the gradient too.
         stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
 
-    >>> tx = gradtx.masked(gradtx.scale(10.0), "head/*")
-    >>> grads = {"base": {"w": 1.0}, "head": {"w": 1.0}}
-    >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
-    {'base': {'w': 1.0}, 'head': {'w': 10.0}}
+    Examples:
+        >>> tx = gradtx.masked(gradtx.scale(10.0), "head/*")
+        >>> grads = {"base": {"w": 1.0}, "head": {"w": 1.0}}
+        >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
+        {'base': {'w': 1.0}, 'head': {'w': 10.0}}
     """
     return as_transform(
         _Masked(
@@ -179,12 +180,13 @@ def partition(
             to labels, in which the first match wins.
         mask_compatible_extra_args: Whether to mask keywords that are trees like the gradient too.
 
-    >>> tx = gradtx.partition(
-    ...     {"slow": gradtx.sgd(0.25), "fast": gradtx.sgd(1.0)}, {"head/*": "fast", "*": "slow"}
-    ... )
-    >>> grads = {"base": {"w": 1.0}, "head": {"w": 1.0}}
-    >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
-    {'base': {'w': -0.25}, 'head': {'w': -1.0}}
+    Examples:
+        >>> tx = gradtx.partition(
+        ...     {"slow": gradtx.sgd(0.25), "fast": gradtx.sgd(1.0)}, {"head/*": "fast", "*": "slow"}
+        ... )
+        >>> grads = {"base": {"w": 1.0}, "head": {"w": 1.0}}
+        >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
+        {'base': {'w': -0.25}, 'head': {'w': -1.0}}
     """
     if not isinstance(transforms, Mapping):
         raise TypeError(f"partition: transforms must be a dict by label, not {transforms!r}.")

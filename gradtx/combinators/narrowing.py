@@ -45,8 +45,9 @@ def narrow_moments(tx: AnyTransform) -> Transform:
     Rounded to the nearest value, a slow average such as Adam's second moment stops moving. Rounded
     at random it is right on average. Master weights and `accumulate`'s sums stay in float32.
 
-    >>> gradtx.narrow_moments(gradtx.trace(0.9)).init(jnp.ones(4)).inner_state.trace.dtype.name
-    'bfloat16'
+    Examples:
+        >>> gradtx.narrow_moments(gradtx.trace(0.9)).init(jnp.ones(4)).inner_state.trace.dtype.name
+        'bfloat16'
     """
     inner = as_stage("tx", tx)
     checks.require(

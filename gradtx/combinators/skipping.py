@@ -113,9 +113,10 @@ def skip_nonfinite(tx: AnyTransform, *, spike_factor: Scalar | None = None) -> T
         spike_factor: If given, also skip a step whose gradient norm is more than this many times
             the average of the last ten or so. A lasting rise is accepted after a few steps.
 
-    >>> tx = gradtx.skip_nonfinite(gradtx.adam(0.1))
-    >>> updates, state = tx.update(jnp.nan, tx.init(0.0))
-    >>> float(updates), int(gradtx.metrics(state)["skipped"])
-    (0.0, 1)
+    Examples:
+        >>> tx = gradtx.skip_nonfinite(gradtx.adam(0.1))
+        >>> updates, state = tx.update(jnp.nan, tx.init(0.0))
+        >>> float(updates), int(gradtx.metrics(state)["skipped"])
+        (0.0, 1)
     """
     return as_transform(_SkipNonfinite(as_stage("tx", tx), checked_spike_factor(spike_factor)))

@@ -79,8 +79,9 @@ def norm_of_leaves(
 def global_norm(tree: PyTree) -> jax.Array:
     """The Euclidean norm of all floating leaves together, in at least float32.
 
-    >>> float(gradtx.global_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0])}))
-    5.0
+    Examples:
+        >>> float(gradtx.global_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0])}))
+        5.0
     """
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_trainable(leaf)]
     return norm_of_leaves(leaves, [()] * len(leaves))

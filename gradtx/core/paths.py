@@ -73,8 +73,9 @@ class FlatTree:
 def leaf_paths(tree: PyTree) -> list[str]:
     """The path of each leaf, as patterns see it: its keys joined by `/`.
 
-    >>> gradtx.leaf_paths({"blocks": [{"kernel": 1.0}], "bias": 0.0})
-    ['bias', 'blocks/0/kernel']
+    Examples:
+        >>> gradtx.leaf_paths({"blocks": [{"kernel": 1.0}], "bias": 0.0})
+        ['bias', 'blocks/0/kernel']
     """
     flat = FlatTree(tree)
     return [path for path, leaf in zip(flat.paths, flat.leaves, strict=True) if not is_hole(leaf)]

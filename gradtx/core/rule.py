@@ -59,11 +59,12 @@ def per_leaf(
         record: A field of the state that keeps one number a layer, in a dict keyed by path. The
             rule returns that number under the same name, beside its moments.
 
-    >>> def sign(update, leaf):
-    ...     return jnp.sign(update), {}
-    >>> tx = gradtx.chain(gradtx.per_leaf(sign), gradtx.scale(-0.5))
-    >>> tx.update(jnp.array([3.0, -0.1]), tx.init(jnp.zeros(2)))[0].tolist()
-    [-0.5, 0.5]
+    Examples:
+        >>> def sign(update, leaf):
+        ...     return jnp.sign(update), {}
+        >>> tx = gradtx.chain(gradtx.per_leaf(sign), gradtx.scale(-0.5))
+        >>> tx.update(jnp.array([3.0, -0.1]), tx.init(jnp.zeros(2)))[0].tolist()
+        [-0.5, 0.5]
     """
     checks.function("rule", rule)
     return as_transform(

@@ -24,8 +24,9 @@ def vectors(params: PyTree) -> PyTree:
 
     Beside a `stacked` argument, the stacked axes do not count towards the rank.
 
-    >>> gradtx.vectors({"bias": jnp.ones(3), "kernel": jnp.ones((3, 3))})
-    {'bias': True, 'kernel': False}
+    Examples:
+        >>> gradtx.vectors({"bias": jnp.ones(3), "kernel": jnp.ones((3, 3))})
+        {'bias': True, 'kernel': False}
     """
     if isinstance(params, jax.Array) and params.ndim == 0 and params.dtype == jnp.int32:
         raise TypeError(

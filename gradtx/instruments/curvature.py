@@ -79,9 +79,10 @@ def sharpness(
         max_iterations: It raises an ArithmeticError if that takes more products than this.
         seed: Fixes the random first vector.
 
-    >>> loss_fn = lambda w, x: jnp.mean(x) * (w[0] ** 2 - 5 * w[1] ** 2)
-    >>> round(gradtx.sharpness(loss_fn, jnp.ones(2), np.ones(4)), 3)
-    2.0
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean(x) * (w[0] ** 2 - 5 * w[1] ** 2)
+        >>> round(gradtx.sharpness(loss_fn, jnp.ones(2), np.ones(4)), 3)
+        2.0
     """
     tolerance = checks.positive("tolerance", tolerance)
     max_iterations = checks.count("max_iterations", max_iterations)
@@ -134,8 +135,9 @@ def max_stable_learning_rate(
         momentum: `β`. With 0, all three limits are 2.
         form: The kind of momentum.
 
-    >>> gradtx.max_stable_learning_rate(10.0, momentum=0.5)
-    0.3
+    Examples:
+        >>> gradtx.max_stable_learning_rate(10.0, momentum=0.5)
+        0.3
     """
     sharpness, beta = checks.positive("sharpness", sharpness), checks.decay("momentum", momentum)
     divisors = {"heavy_ball": 1, "nesterov": 1 + 2 * beta, "averaged": 1 - beta}

@@ -44,10 +44,11 @@ def grow_by_schedule(
         max_batch_size: No batch is larger.
         rule: How the rate follows the batch, as in `rescale`: "linear" for SGD, "sqrt" for Adam.
 
-    >>> rate = gradtx.piecewise_constant_schedule(1.0, {500: 0.125})
-    >>> plan = gradtx.grow_by_schedule(rate, 1000, batch_size=16, max_batch_size=64)
-    >>> [(plan.batch_size(seen), float(plan.learning_rate(seen))) for seen in (0, 600)]
-    [(16, 1.0), (64, 0.5)]
+    Examples:
+        >>> rate = gradtx.piecewise_constant_schedule(1.0, {500: 0.125})
+        >>> plan = gradtx.grow_by_schedule(rate, 1000, batch_size=16, max_batch_size=64)
+        >>> [(plan.batch_size(seen), float(plan.learning_rate(seen))) for seen in (0, 600)]
+        [(16, 1.0), (64, 0.5)]
     """
     checks.function("schedule", schedule)
     checks.one_of("rule", rule, ("linear", "sqrt"))
@@ -84,8 +85,9 @@ def grow_by_noise(batch_size: int, noise_scale: Scalar, max_batch_size: int) -> 
         noise_scale: The current `metrics["noise_scale"]`.
         max_batch_size: No batch is larger.
 
-    >>> [gradtx.grow_by_noise(64, noise_scale, 1024) for noise_scale in (100.0, 900.0)]
-    [64, 128]
+    Examples:
+        >>> [gradtx.grow_by_noise(64, noise_scale, 1024) for noise_scale in (100.0, 900.0)]
+        [64, 128]
     """
     size = checks.count("batch_size", batch_size)
     largest = checks.count("max_batch_size", max_batch_size, size)

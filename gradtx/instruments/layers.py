@@ -96,10 +96,11 @@ def layer_report(
         exclude: Leaves to leave out, such as `gradtx.vectors`: a bias that started at zero has a
             small ratio, and seldom matters.
 
-    >>> gradtx.layer_report({"a": 3.0, "b": 8.0}, {"a": 2.0, "b": 0.5})
-    layer  ‖w‖  ‖g‖  ‖w‖/‖g‖
-    a        3    2      1.5  ← limits the rate
-    b        8  0.5       16
+    Examples:
+        >>> gradtx.layer_report({"a": 3.0, "b": 8.0}, {"a": 2.0, "b": 0.5})
+        layer  ‖w‖  ‖g‖  ‖w‖/‖g‖
+        a        3    2      1.5  ← limits the rate
+        b        8  0.5       16
     """
     checks.require(params is not None, "params is None. Call layer_report(params, grads).")
     checks.require(

@@ -25,9 +25,10 @@ def metrics(opt_state: PyTree) -> dict[str, jax.Array]:
         opt_state: An optimizer's state, or any tree that holds one, such as the state of an
             Optax wrapper, a `TrainState` or an `nnx.Optimizer`.
 
-    >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.sgd(0.5))
-    >>> _, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
-    >>> {name: float(value) for name, value in gradtx.metrics(state).items()}
-    {'grad_norm': 5.0, 'learning_rate': 0.5}
+    Examples:
+        >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.sgd(0.5))
+        >>> _, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
+        >>> {name: float(value) for name, value in gradtx.metrics(state).items()}
+        {'grad_norm': 5.0, 'learning_rate': 0.5}
     """
     return reported_values(opt_state)

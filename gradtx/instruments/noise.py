@@ -39,9 +39,10 @@ def gradient_noise(
         mesh: The devices over which to split the rows. By default they stay where they are.
         axis_name: The mesh's data axis, or a tuple of them.
 
-    >>> noise = gradtx.gradient_noise(lambda w, x: jnp.mean(w * x), 0.0, np.array([1.0, 2.0]))
-    >>> float(noise.variance), float(noise.signal), float(noise.noise_scale)
-    (0.5, 2.0, 0.25)
+    Examples:
+        >>> noise = gradtx.gradient_noise(lambda w, x: jnp.mean(w * x), 0.0, np.array([1.0, 2.0]))
+        >>> float(noise.variance), float(noise.signal), float(noise.noise_scale)
+        (0.5, 2.0, 0.25)
     """
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
     rows = count_rows("gradient_noise", landscape.batch)

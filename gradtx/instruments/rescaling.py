@@ -60,8 +60,9 @@ def rescale(
         keep_warmup_steps: Whether the warm-up keeps its length in steps, and not in examples.
         layerwise: Whether the settings are for LARS or LAMB, whose `λ` stays as it is.
 
-    >>> gradtx.rescale({"learning_rate": 0.001, "total_steps": 8000}, 256, 4096, "sqrt")
-    {'learning_rate': 0.004, 'total_steps': 500}
+    Examples:
+        >>> gradtx.rescale({"learning_rate": 0.001, "total_steps": 8000}, 256, 4096, "sqrt")
+        {'learning_rate': 0.004, 'total_steps': 500}
     """
     _check_keys(settings)
     checks.one_of("rule", rule, RATE_POWERS)

@@ -38,9 +38,10 @@ def keskar_sharpness(
         epsilon: `ε`, the size of the box.
         iterations: The steps of ascent.
 
-    >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
-    >>> round(gradtx.keskar_sharpness(loss_fn, 1.0, np.ones(4), epsilon=0.1), 3)
-    4.0
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
+        >>> round(gradtx.keskar_sharpness(loss_fn, 1.0, np.ones(4), epsilon=0.1), 3)
+        4.0
     """
     epsilon, seed = checks.positive("epsilon", epsilon), checks.count("seed", seed, 0)
     iterations = checks.count("iterations", iterations)
@@ -102,9 +103,10 @@ def loss_slice(
         end: Those at `α = 1`.
         positions: The values of `α`; by default 31 from −1 to 2.
 
-    >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
-    >>> gradtx.loss_slice(loss_fn, 0.0, 2.0, np.ones(4), positions=[0, 0.5, 1]).losses.tolist()
-    [1.0, 0.0, 1.0]
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
+        >>> gradtx.loss_slice(loss_fn, 0.0, 2.0, np.ones(4), positions=[0, 0.5, 1]).losses.tolist()
+        [1.0, 0.0, 1.0]
     """
     positions = np.linspace(-1, 2, 31) if positions is None else np.asarray(positions, float)
     checks.require(positions.ndim == 1, "positions must be a list of numbers, such as [0, 0.5, 1].")

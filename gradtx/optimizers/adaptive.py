@@ -26,9 +26,10 @@ def adagrad(
 
     PyTorch's is `adagrad(η, 0.0, 1e-10, eps_in_sqrt=False)`. See `scale_by_rss` for the arguments.
 
-    >>> tx = gradtx.adagrad(0.5, initial_accumulator_value=0.0)
-    >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
-    -0.5
+    Examples:
+        >>> tx = gradtx.adagrad(0.5, initial_accumulator_value=0.0)
+        >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
+        -0.5
     """
     return chain(
         scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=eps_in_sqrt),
@@ -53,9 +54,10 @@ def rmsprop(
 
     `momentum` and `nesterov` add a `trace` after the rate. See `scale_by_rms` for the rest.
 
-    >>> tx = gradtx.rmsprop(0.5, decay=0.75)
-    >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
-    -1.0
+    Examples:
+        >>> tx = gradtx.rmsprop(0.5, decay=0.75)
+        >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
+        -1.0
     """
     return chain(
         scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=centered),
@@ -78,9 +80,10 @@ def adam(
 ) -> Transform:
     """Adam: `w ← w − η·m̂ / (√v̂ + ε)`. See `scale_by_adam` for the moments and the arguments.
 
-    >>> tx = gradtx.adam(0.5)
-    >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
-    -0.5
+    Examples:
+        >>> tx = gradtx.adam(0.5)
+        >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
+        -0.5
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
@@ -109,9 +112,10 @@ def adamw(
     `mask`, `exclude` and `stacked` choose what decays, as in `add_decayed_weights`. See
     `scale_by_adam` for the rest.
 
-    >>> tx = gradtx.adamw(0.5, weight_decay=0.1)
-    >>> round(float(tx.update(30.0, tx.init(2.0), 2.0)[0]), 4)
-    -0.6
+    Examples:
+        >>> tx = gradtx.adamw(0.5, weight_decay=0.1)
+        >>> round(float(tx.update(30.0, tx.init(2.0), 2.0)[0]), 4)
+        -0.6
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),

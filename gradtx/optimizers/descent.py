@@ -49,9 +49,10 @@ def sgd(
         exclude: Leaves not to decay.
         stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
 
-    >>> tx = gradtx.sgd(0.25, momentum=0.9)
-    >>> float(tx.update(2.0, tx.init(0.0))[0])
-    -0.5
+    Examples:
+        >>> tx = gradtx.sgd(0.25, momentum=0.9)
+        >>> float(tx.update(2.0, tx.init(0.0))[0])
+        -0.5
     """
     checks.require(
         exclude is None or weight_decay is not None,
@@ -81,9 +82,10 @@ def nesterov(learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9) -> Transfo
         learning_rate: `η`, or a schedule for it.
         momentum: `β`.
 
-    >>> tx = gradtx.nesterov(0.5, momentum=0.5)
-    >>> float(tx.update(1.0, tx.init(0.0))[0])
-    -0.75
+    Examples:
+        >>> tx = gradtx.nesterov(0.5, momentum=0.5)
+        >>> float(tx.update(1.0, tx.init(0.0))[0])
+        -0.75
     """
     return chain(descend(learning_rate), look_ahead(momentum), keep_master_weights())
 
@@ -101,12 +103,13 @@ def adascale(
 
     See `scale_by_adascale` for the gain, and `sgd` for the momentum.
 
-    >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
-    >>> tx = gradtx.adascale(0.01, base_batch=8)
-    >>> dp = gradtx.data_parallel(loss_fn, tx, microbatches=4, noise_scale=True)
-    >>> _, metrics = dp.step(dp.init(0.0), np.random.default_rng(0).normal(size=256))
-    >>> bool(1 < metrics["gain"] <= 256 / 8)
-    True
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
+        >>> tx = gradtx.adascale(0.01, base_batch=8)
+        >>> dp = gradtx.data_parallel(loss_fn, tx, microbatches=4, noise_scale=True)
+        >>> _, metrics = dp.step(dp.init(0.0), np.random.default_rng(0).normal(size=256))
+        >>> bool(1 < metrics["gain"] <= 256 / 8)
+        True
     """
     return chain(
         optional_momentum(momentum, nesterov),

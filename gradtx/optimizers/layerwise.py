@@ -50,10 +50,11 @@ def lars(
         denominator: `D` is `‖g + λw‖`, as in Optax, or `‖g‖ + λ‖w‖`, as in the LARS paper.
         record_ratios: Whether to keep the last ratios for `metrics`.
 
-    >>> tx = gradtx.lars(1.0, trust_coefficient=0.5)
-    >>> params = jnp.array([3.0, 4.0])
-    >>> tx.update(jnp.array([0.0, 8.0]), tx.init(params), params)[0].tolist()
-    [0.0, -2.5]
+    Examples:
+        >>> tx = gradtx.lars(1.0, trust_coefficient=0.5)
+        >>> params = jnp.array([3.0, 4.0])
+        >>> tx.update(jnp.array([0.0, 8.0]), tx.init(params), params)[0].tolist()
+        [0.0, -2.5]
     """
     checks.one_of("denominator", denominator, ("norm_of_sum", "sum_of_norms"))
     decayed = Selection.of("weight_decay_mask", weight_decay_mask, default=True)
@@ -121,11 +122,12 @@ def lamb(
         max_grad_norm: If given, first clip the gradient to this global norm.
         record_ratios: Whether to keep the last ratios for `metrics`.
 
-    >>> tx = gradtx.lamb(0.1)
-    >>> params = jnp.array([3.0, 4.0])
-    >>> updates, _ = tx.update(jnp.ones(2), tx.init(params), params)
-    >>> round(float(gradtx.global_norm(updates)), 4)
-    0.5
+    Examples:
+        >>> tx = gradtx.lamb(0.1)
+        >>> params = jnp.array([3.0, 4.0])
+        >>> updates, _ = tx.update(jnp.ones(2), tx.init(params), params)
+        >>> round(float(gradtx.global_norm(updates)), 4)
+        0.5
     """
     clipping = []
     if max_grad_norm is not None:

@@ -83,10 +83,11 @@ def muon(
         exclude: Matrices to leave to Adam, such as embeddings.
         stacked: The leaves whose leading axis counts layers or experts.
 
-    >>> tx, params = gradtx.muon(0.1), {"kernel": jnp.eye(2), "bias": jnp.ones(2)}
-    >>> updates, _ = tx.update(params, tx.init(params), params)
-    >>> round(float(updates["kernel"][0, 0]), 2)
-    -0.11
+    Examples:
+        >>> tx, params = gradtx.muon(0.1), {"kernel": jnp.eye(2), "bias": jnp.ones(2)}
+        >>> updates, _ = tx.update(params, tx.init(params), params)
+        >>> round(float(updates["kernel"][0, 0]), 2)
+        -0.11
     """
     numbers = muon_weight_dimension_numbers
     for_matrices = [

@@ -78,9 +78,10 @@ def large_batch_optimizer(
         exclude: Matrices to treat like vectors: Adam's steps, and no decay.
         stacked: The leaves whose leading axis counts layers or experts.
 
-    >>> tx = gradtx.large_batch_optimizer(batch_size=8192, total_steps=400, warmup_steps=0)
-    >>> round(float(gradtx.metrics(tx.init(jnp.ones((2, 2))))["learning_rate"]), 4)
-    0.009
+    Examples:
+        >>> tx = gradtx.large_batch_optimizer(batch_size=8192, total_steps=400, warmup_steps=0)
+        >>> round(float(gradtx.metrics(tx.init(jnp.ones((2, 2))))["learning_rate"]), 4)
+        0.009
     """
     size, total = checks.count("batch_size", batch_size), checks.count("total_steps", total_steps)
     checks.one_of("method", method, ("muon", "adamw"))

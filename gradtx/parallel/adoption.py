@@ -215,12 +215,13 @@ def adopt_state(
             the parameter's path, such as "*/head/*".
         step: Where schedules continue. It is needed if the old state counts no steps.
 
-    >>> old_tx = optax.adam(0.1)
-    >>> _, old_state = old_tx.update(1.0, old_tx.init(0.0))
-    >>> tx = gradtx.chain(gradtx.clip(1.0), gradtx.adam(gradtx.linear_schedule(1.0, 0.0, 4)))
-    >>> _, state = tx.update(1.0, gradtx.adopt_state(tx.init(0.0), old_state))
-    >>> float(gradtx.metrics(state)["learning_rate"])
-    0.75
+    Examples:
+        >>> old_tx = optax.adam(0.1)
+        >>> _, old_state = old_tx.update(1.0, old_tx.init(0.0))
+        >>> tx = gradtx.chain(gradtx.clip(1.0), gradtx.adam(gradtx.linear_schedule(1.0, 0.0, 4)))
+        >>> _, state = tx.update(1.0, gradtx.adopt_state(tx.init(0.0), old_state))
+        >>> float(gradtx.metrics(state)["learning_rate"])
+        0.75
     """
     globs = [drop] if isinstance(drop, str) else list(drop)
     step = None if step is None else checks.count("step", step, 0)

@@ -99,8 +99,9 @@ def minibatches(
         process_count: Into how many shares to cut it; by default one for each JAX process. Every
             process must then pass the same data. Pass 1 if each has loaded different data.
 
-    >>> [batch.tolist() for batch in gradtx.minibatches(np.arange(5), 2, shuffle=False)]
-    [[0, 1], [2, 3], [4]]
+    Examples:
+        >>> [batch.tolist() for batch in gradtx.minibatches(np.arange(5), 2, shuffle=False)]
+        [[0, 1], [2, 3], [4]]
     """
     rows = count_rows("minibatches", data)
     index, shares = _share(process_index, process_count)
@@ -156,9 +157,10 @@ def growing_minibatches(
         process_index: As in `minibatches`.
         process_count: As in `minibatches`.
 
-    >>> batches = gradtx.growing_minibatches(np.arange(5), lambda seen: 2 if seen < 4 else 4, 12)
-    >>> [len(batch) for batch in batches]
-    [2, 2, 4, 4]
+    Examples:
+        >>> batches = gradtx.growing_minibatches(np.arange(5), lambda n: 2 if n < 4 else 4, 12)
+        >>> [len(batch) for batch in batches]
+        [2, 2, 4, 4]
     """
     rows = count_rows("growing_minibatches", data)
     checks.function("batch_size", batch_size)

@@ -77,10 +77,11 @@ def save(directory: str | os.PathLike[str], state: PyTree, *, keep: int | None =
         state: Any tree of arrays, sharded or not.
         keep: How many checkpoints to keep, or None for all.
 
-    >>> with tempfile.TemporaryDirectory() as directory:
-    ...     number = gradtx.save(directory, {"w": jnp.ones(2)})
-    ...     gradtx.restore(directory, {"w": jnp.zeros(2)})["w"].tolist()
-    [1.0, 1.0]
+    Examples:
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     number = gradtx.save(directory, {"w": jnp.ones(2)})
+        ...     gradtx.restore(directory, {"w": jnp.zeros(2)})["w"].tolist()
+        [1.0, 1.0]
     """
     ocp = _orbax()
     keep = None if keep is None else checks.count("keep", keep)
@@ -128,9 +129,10 @@ def restore(
         number: An earlier checkpoint to read instead.
         missing_ok: Whether to return `target` if there is no checkpoint yet.
 
-    >>> with tempfile.TemporaryDirectory() as directory:
-    ...     gradtx.restore(directory, {"step": 0}, missing_ok=True)
-    {'step': 0}
+    Examples:
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     gradtx.restore(directory, {"step": 0}, missing_ok=True)
+        {'step': 0}
     """
     ocp = _orbax()
     location = _location(directory)

@@ -59,10 +59,11 @@ def value_and_grad(
         noise: Whether `f` returns a `GradientNoise` as well, third, for `track_noise`. It comes
             from the gradients of the devices and microbatches, of which there must be two or more.
 
-    >>> loss_fn = lambda w, x: jnp.mean(w * x)
-    >>> loss, grad = gradtx.value_and_grad(loss_fn, microbatches=2)(2.0, jnp.arange(1.0, 5.0))
-    >>> float(loss), float(grad)
-    (5.0, 2.5)
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean(w * x)
+        >>> loss, grad = gradtx.value_and_grad(loss_fn, microbatches=2)(2.0, jnp.arange(1.0, 5.0))
+        >>> float(loss), float(grad)
+        (5.0, 2.5)
     """
     objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
     axes = as_axes(axis_name)

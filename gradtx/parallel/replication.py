@@ -32,8 +32,9 @@ def replicate(
             gets its piece. A prefix of `tree` will do, with `jax.P()` for whole leaves.
         devices: This process's devices; by default all of them.
 
-    >>> gradtx.replicate(jnp.ones(3)).shape == (jax.local_device_count(), 3)
-    True
+    Examples:
+        >>> gradtx.replicate(jnp.ones(3)).shape == (jax.local_device_count(), 3)
+        True
     """
     devices = jax.local_devices() if devices is None else list(devices)
     sharding = NamedSharding(Mesh(np.array(devices), "devices"), PartitionSpec("devices"))
@@ -60,8 +61,9 @@ def unreplicate(tree: PyTree, specs: PyTree = None) -> PyTree:
         tree: A result of `pmap`.
         specs: As for `replicate`. The pieces of a split state are then put together.
 
-    >>> gradtx.unreplicate(gradtx.replicate(jnp.ones(3))).tolist()
-    [1.0, 1.0, 1.0]
+    Examples:
+        >>> gradtx.unreplicate(gradtx.replicate(jnp.ones(3))).tolist()
+        [1.0, 1.0, 1.0]
     """
 
     def gather(path: Any, leaf: Any, spec: PartitionSpec) -> Any:
@@ -85,9 +87,10 @@ def unreplicate(tree: PyTree, specs: PyTree = None) -> PyTree:
 def split_batch(batch: PyTree, *, devices: Sequence[Any] | None = None) -> PyTree:
     """Reshape this process's rows to `(devices, rows / devices, ...)`, ready for `pmap`.
 
-    >>> rows = np.zeros((4 * jax.local_device_count(), 3))
-    >>> gradtx.split_batch(rows).shape == (jax.local_device_count(), 4, 3)
-    True
+    Examples:
+        >>> rows = np.zeros((4 * jax.local_device_count(), 3))
+        >>> gradtx.split_batch(rows).shape == (jax.local_device_count(), 4, 3)
+        True
     """
     count = jax.local_device_count() if devices is None else len(devices)
     rows = count_rows("split_batch", batch)

@@ -110,11 +110,12 @@ def shard_optimizer(
         param_specs: In `shard_map`, the `in_specs` of parameters that are already split, so that
             their norms cover all pieces. Their updates are returned split in the same way.
 
-    >>> tx = gradtx.shard_optimizer(gradtx.clip_by_global_norm(1.0), "data")
-    >>> grads = gradtx.replicate(jnp.ones(8))
-    >>> updates, _ = jax.pmap(lambda g: tx.update(g, tx.init(g)), "data")(grads)
-    >>> round(float(gradtx.global_norm(gradtx.unreplicate(updates))), 4)
-    1.0
+    Examples:
+        >>> tx = gradtx.shard_optimizer(gradtx.clip_by_global_norm(1.0), "data")
+        >>> grads = gradtx.replicate(jnp.ones(8))
+        >>> updates, _ = jax.pmap(lambda g: tx.update(g, tx.init(g)), "data")(grads)
+        >>> round(float(gradtx.global_norm(gradtx.unreplicate(updates))), 4)
+        1.0
     """
     inner, axes = as_stage("tx", tx), as_axes(axis_name)
     checks.require(len(axes) == 1, f"axis_name must name one mapped axis, not {axis_name!r}.")
@@ -141,9 +142,10 @@ def state_specs(
         mesh: The mesh, or for `pmap` the size of its axis, as in `{"data": 8}`.
         param_specs: As given to `shard_optimizer`.
 
-    >>> tx = gradtx.shard_optimizer(gradtx.trace(0.9), "data")
-    >>> gradtx.state_specs(tx, jnp.ones((3, 8)), {"data": 4}).trace == jax.P(None, "data")
-    True
+    Examples:
+        >>> tx = gradtx.shard_optimizer(gradtx.trace(0.9), "data")
+        >>> gradtx.state_specs(tx, jnp.ones((3, 8)), {"data": 4}).trace == jax.P(None, "data")
+        True
     """
     sizes = dict(mesh if isinstance(mesh, Mapping) else mesh.shape)
     tree = FlatTree(params)

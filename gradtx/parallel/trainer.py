@@ -282,10 +282,11 @@ def data_parallel(
         sam_radius: `ρ` for sharpness-aware minimisation: step from `w` with the gradient at
             `w + ρg/‖g‖`, where `g` is the whole batch's. A step then takes two gradients.
 
-    >>> dp = gradtx.data_parallel(lambda w, x: jnp.mean((w - x) ** 2), gradtx.sgd(0.5))
-    >>> state, metrics = dp.step(dp.init(0.0), np.full(8 * jax.device_count(), 3.0))
-    >>> float(metrics["loss"]), float(state.params)
-    (9.0, 3.0)
+    Examples:
+        >>> dp = gradtx.data_parallel(lambda w, x: jnp.mean((w - x) ** 2), gradtx.sgd(0.5))
+        >>> state, metrics = dp.step(dp.init(0.0), np.full(8 * jax.device_count(), 3.0))
+        >>> float(metrics["loss"]), float(state.params)
+        (9.0, 3.0)
     """
     objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
     stage, noise_scale = as_stage("tx", tx), checks.flag("noise_scale", noise_scale)

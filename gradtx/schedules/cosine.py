@@ -26,8 +26,9 @@ def cosine_decay_schedule(
 ) -> Schedule:
     """`init·(α + (1 − α)·((1 + cos πx)/2)^exponent)`, as `x` goes from 0 to 1 in `decay_steps`.
 
-    >>> round(float(gradtx.cosine_decay_schedule(1.0, decay_steps=100)(50)), 6)
-    0.5
+    Examples:
+        >>> round(float(gradtx.cosine_decay_schedule(1.0, decay_steps=100)(50)), 6)
+        0.5
     """
     init_value = checks.finite("init_value", init_value)
     return cosine_between(
@@ -51,9 +52,10 @@ def warmup_cosine_decay_schedule(
 
     `decay_steps` is the length of the whole schedule, warm-up included.
 
-    >>> rate = gradtx.warmup_cosine_decay_schedule(0.0, 1.0, warmup_steps=10, decay_steps=110)
-    >>> [round(float(rate(t)), 6) for t in (5, 10, 60, 110)]
-    [0.5, 1.0, 0.5, 0.0]
+    Examples:
+        >>> rate = gradtx.warmup_cosine_decay_schedule(0.0, 1.0, warmup_steps=10, decay_steps=110)
+        >>> [round(float(rate(t)), 6) for t in (5, 10, 60, 110)]
+        [0.5, 1.0, 0.5, 0.0]
     """
     warmup_steps = checks.non_negative("warmup_steps", warmup_steps)
     decay_steps = checks.positive("decay_steps", decay_steps)

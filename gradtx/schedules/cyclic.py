@@ -22,9 +22,10 @@ def cyclic_schedule(
 
     Each triangle is `decay` times as high as the one before.
 
-    >>> rate = gradtx.cyclic_schedule(0.0, 1.0, period=8, decay=0.5)
-    >>> [float(rate(t)) for t in (0, 2, 4, 8, 12)]
-    [0.0, 0.5, 1.0, 0.0, 0.5]
+    Examples:
+        >>> rate = gradtx.cyclic_schedule(0.0, 1.0, period=8, decay=0.5)
+        >>> [float(rate(t)) for t in (0, 2, 4, 8, 12)]
+        [0.0, 0.5, 1.0, 0.0, 0.5]
     """
     min_value = checks.finite("min_value", min_value)
     max_value = checks.finite("max_value", max_value)
@@ -43,9 +44,10 @@ def cyclic_schedule(
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
     """Cosine decay with restarts: one `warmup_cosine_decay_schedule` for each dict of arguments.
 
-    >>> cycle = dict(init_value=0.0, peak_value=1.0, warmup_steps=0, decay_steps=10)
-    >>> [round(float(gradtx.sgdr_schedule([cycle, cycle])(t)), 6) for t in (0, 5, 10)]
-    [1.0, 0.5, 1.0]
+    Examples:
+        >>> cycle = dict(init_value=0.0, peak_value=1.0, warmup_steps=0, decay_steps=10)
+        >>> [round(float(gradtx.sgdr_schedule([cycle, cycle])(t)), 6) for t in (0, 5, 10)]
+        [1.0, 0.5, 1.0]
     """
     cycles = list(cosine_kwargs)
     checks.require(cycles, "cosine_kwargs is empty. Give one dict of arguments for each cycle.")
@@ -71,9 +73,10 @@ def cosine_onecycle_schedule(
         div_factor: The peak divided by the first value.
         final_div_factor: The first value divided by the last.
 
-    >>> rate = gradtx.cosine_onecycle_schedule(100, peak_value=1.0)
-    >>> [round(float(rate(t)), 6) for t in (0, 30, 100)]
-    [0.04, 1.0, 4e-06]
+    Examples:
+        >>> rate = gradtx.cosine_onecycle_schedule(100, peak_value=1.0)
+        >>> [round(float(rate(t)), 6) for t in (0, 30, 100)]
+        [0.04, 1.0, 4e-06]
     """
     steps = checks.positive("transition_steps", transition_steps)
     peak = checks.finite("peak_value", peak_value)

@@ -30,8 +30,9 @@ def exponential_decay(
         staircase: Whether to round the exponent down.
         end_value: Where the decay, or growth, stops.
 
-    >>> float(gradtx.exponential_decay(1.0, transition_steps=10, decay_rate=0.5)(20))
-    0.25
+    Examples:
+        >>> float(gradtx.exponential_decay(1.0, transition_steps=10, decay_rate=0.5)(20))
+        0.25
     """
     init_value = checks.finite("init_value", init_value)
     transition_steps = checks.finite("transition_steps", transition_steps)
@@ -58,8 +59,9 @@ def exponential_decay(
 def step_decay_schedule(init_value: Scalar, every: Scalar, factor: Scalar = 0.1) -> Schedule:
     """`init·factor^⌊t/every⌋`, as PyTorch's `StepLR`.
 
-    >>> [float(gradtx.step_decay_schedule(1.0, every=30, factor=0.5)(t)) for t in (29, 30, 60)]
-    [1.0, 0.5, 0.25]
+    Examples:
+        >>> [float(gradtx.step_decay_schedule(1.0, every=30, factor=0.5)(t)) for t in (29, 30, 60)]
+        [1.0, 0.5, 0.25]
     """
     every, factor = checks.positive("every", every), checks.positive("factor", factor)
     return exponential_decay(init_value, every, factor, staircase=True)
@@ -71,8 +73,9 @@ def piecewise_constant_schedule(
 ) -> Schedule:
     """`init_value` times the scale of every boundary that has been reached.
 
-    >>> float(gradtx.piecewise_constant_schedule(1.0, {10: 0.5, 20: 0.5})(20))
-    0.25
+    Examples:
+        >>> float(gradtx.piecewise_constant_schedule(1.0, {10: 0.5, 20: 0.5})(20))
+        0.25
     """
     init_value = checks.finite("init_value", init_value)
     scales = [

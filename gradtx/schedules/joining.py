@@ -16,9 +16,10 @@ from gradtx.schedules.polynomial import constant_schedule, progress
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[Scalar]) -> Schedule:
     """Follow each schedule in turn. Each counts its steps from the boundary at which it starts.
 
-    >>> rise, hold = gradtx.linear_schedule(0.0, 1.0, 4), gradtx.constant_schedule(2.0)
-    >>> [float(gradtx.join_schedules([rise, hold], [4])(t)) for t in (2, 4)]
-    [0.5, 2.0]
+    Examples:
+        >>> rise, hold = gradtx.linear_schedule(0.0, 1.0, 4), gradtx.constant_schedule(2.0)
+        >>> [float(gradtx.join_schedules([rise, hold], [4])(t)) for t in (2, 4)]
+        [0.5, 2.0]
     """
     schedules = list(schedules)
     for schedule in schedules:
@@ -59,9 +60,10 @@ def with_warmup(
         warmup_steps: The length of the warm-up, which may be 0.
         init_value: The value at step 0.
 
-    >>> rate = gradtx.with_warmup(gradtx.linear_schedule(1.0, 0.0, 8), warmup_steps=2)
-    >>> [float(rate(t)) for t in (0, 1, 2, 6)]
-    [0.0, 0.5, 1.0, 0.5]
+    Examples:
+        >>> rate = gradtx.with_warmup(gradtx.linear_schedule(1.0, 0.0, 8), warmup_steps=2)
+        >>> [float(rate(t)) for t in (0, 1, 2, 6)]
+        [0.0, 0.5, 1.0, 0.5]
     """
     after = (
         schedule if callable(schedule) else constant_schedule(checks.finite("schedule", schedule))
@@ -82,7 +84,8 @@ def warmup_constant_schedule(
 ) -> Schedule:
     """Rise in a straight line to `peak_value`, and stay. With no warm-up, start there.
 
-    >>> float(gradtx.warmup_constant_schedule(0.0, 1.0, warmup_steps=0)(0))
-    1.0
+    Examples:
+        >>> float(gradtx.warmup_constant_schedule(0.0, 1.0, warmup_steps=0)(0))
+        1.0
     """
     return with_warmup(checks.finite("peak_value", peak_value), warmup_steps, init_value)

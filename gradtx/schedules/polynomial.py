@@ -21,8 +21,9 @@ def progress(step: Scalar, steps: Scalar, begin: Scalar = 0) -> jax.Array:
 def constant_schedule(value: Scalar) -> Schedule:
     """The same value at every step.
 
-    >>> float(gradtx.constant_schedule(0.5)(1000))
-    0.5
+    Examples:
+        >>> float(gradtx.constant_schedule(0.5)(1000))
+        0.5
     """
     value = checks.finite("value", value)
     return lambda step: as_float(value)
@@ -34,8 +35,9 @@ def linear_schedule(
 ) -> Schedule:
     """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
 
-    >>> float(gradtx.linear_schedule(1.0, 0.0, transition_steps=100)(25))
-    0.75
+    Examples:
+        >>> float(gradtx.linear_schedule(1.0, 0.0, transition_steps=100)(25))
+        0.75
     """
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
 
@@ -57,8 +59,9 @@ def polynomial_schedule(
         transition_steps: The length of the transition. With 0 or less it never starts.
         transition_begin: The step at which it starts. Less than 0 counts as 0.
 
-    >>> float(gradtx.polynomial_schedule(1.0, 0.0, power=2, transition_steps=100)(50))
-    0.25
+    Examples:
+        >>> float(gradtx.polynomial_schedule(1.0, 0.0, power=2, transition_steps=100)(50))
+        0.25
     """
     init_value = checks.finite("init_value", init_value)
     end_value = checks.finite("end_value", end_value)
@@ -80,8 +83,9 @@ def inverse_power_schedule(
 ) -> Schedule:
     """`init·(1 + t/timescale)^−power`. SGD converges for a power above 0.5 and up to 1.
 
-    >>> float(gradtx.inverse_power_schedule(1.0, power=1, timescale=10)(30))
-    0.25
+    Examples:
+        >>> float(gradtx.inverse_power_schedule(1.0, power=1, timescale=10)(30))
+        0.25
     """
     init_value = checks.finite("init_value", init_value)
     power = checks.non_negative("power", power)

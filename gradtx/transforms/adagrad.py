@@ -34,9 +34,10 @@ def scale_by_rss(
         eps: `ε`.
         eps_in_sqrt: If False, the update is `g / (√G + ε)`, as in PyTorch.
 
-    >>> tx = gradtx.scale_by_rss(initial_accumulator_value=12.0, eps=0.0)
-    >>> float(tx.update(2.0, tx.init(0.0))[0])
-    0.5
+    Examples:
+        >>> tx = gradtx.scale_by_rss(initial_accumulator_value=12.0, eps=0.0)
+        >>> float(tx.update(2.0, tx.init(0.0))[0])
+        0.5
     """
     start = checks.non_negative("initial_accumulator_value", initial_accumulator_value)
     return per_leaf(

@@ -86,9 +86,10 @@ def scale_by_adam(
         mu_dtype: How to store `m`; by default in at least float32.
         nesterov: Whether `m̂ = β₁m / (1 − β₁ᵗ⁺¹) + (1 − β₁)g / (1 − β₁ᵗ)` instead, as in NAdam.
 
-    >>> tx = gradtx.scale_by_adam()
-    >>> round(float(tx.update(-30.0, tx.init(0.0))[0]), 3)
-    -1.0
+    Examples:
+        >>> tx = gradtx.scale_by_adam()
+        >>> round(float(tx.update(-30.0, tx.init(0.0))[0]), 3)
+        -1.0
     """
     b1, b2 = checks.decay("b1", b1), checks.decay("b2", b2)
     mu_dtype = checks.storage_dtype("mu_dtype", mu_dtype)

@@ -74,10 +74,11 @@ def scale_by_adascale(
         base_batch: `B₀`, in rows.
         noise_decay: The decay of the moving averages of the variance and the signal.
 
-    >>> tx = gradtx.scale_by_adascale(0.5, base_batch=1)
-    >>> noise = gradtx.GradientNoise(variance=4.0, signal=2.0, batch_size=4)
-    >>> float(tx.update(1.0, tx.init(0.0), noise=noise)[0])
-    -1.0
+    Examples:
+        >>> tx = gradtx.scale_by_adascale(0.5, base_batch=1)
+        >>> noise = gradtx.GradientNoise(variance=4.0, signal=2.0, batch_size=4)
+        >>> float(tx.update(1.0, tx.init(0.0), noise=noise)[0])
+        -1.0
     """
     return as_transform(
         _AdaScale(

@@ -33,9 +33,10 @@ def _clip(g: jax.Array, leaf: Leaf, *, limit: Scalar) -> tuple[jax.Array, Moment
 def clip(max_delta: Scalar) -> Transform:
     """Limit the magnitude of each element to `max_delta`.
 
-    >>> tx = gradtx.clip(1.0)
-    >>> tx.update(jnp.array([-3.0, 0.5]), tx.init(jnp.zeros(2)))[0].tolist()
-    [-1.0, 0.5]
+    Examples:
+        >>> tx = gradtx.clip(1.0)
+        >>> tx.update(jnp.array([-3.0, 0.5]), tx.init(jnp.zeros(2)))[0].tolist()
+        [-1.0, 0.5]
     """
     return per_leaf(_clip, constants={"limit": checks.limit("max_delta", max_delta)})
 
@@ -64,9 +65,10 @@ def clip_by_global_norm(max_norm: Scalar) -> Transform:
 
     The norm before clipping is kept for `metrics`. With `max_norm=float("inf")` that is all.
 
-    >>> tx = gradtx.clip_by_global_norm(2.5)
-    >>> updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
-    >>> updates.tolist(), float(gradtx.metrics(state)["grad_norm"])
-    ([1.5, 2.0], 5.0)
+    Examples:
+        >>> tx = gradtx.clip_by_global_norm(2.5)
+        >>> updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
+        >>> updates.tolist(), float(gradtx.metrics(state)["grad_norm"])
+        ([1.5, 2.0], 5.0)
     """
     return as_transform(_ClipByGlobalNorm(checks.limit("max_norm", max_norm)))

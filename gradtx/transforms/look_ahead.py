@@ -40,11 +40,12 @@ def look_ahead(momentum: Scalar) -> Transform:
 def nesterov_weights(params: PyTree, opt_state: Any) -> PyTree:
     """The weights `w` of a run with `nesterov`, whose parameters are the point `w − βv`.
 
-    >>> tx = gradtx.nesterov(0.5, momentum=0.5)
-    >>> updates, state = tx.update(1.0, tx.init(0.0))
-    >>> params = gradtx.apply_updates(0.0, updates)
-    >>> float(params), float(gradtx.nesterov_weights(params, state))
-    (-0.75, -0.5)
+    Examples:
+        >>> tx = gradtx.nesterov(0.5, momentum=0.5)
+        >>> updates, state = tx.update(1.0, tx.init(0.0))
+        >>> params = gradtx.apply_updates(0.0, updates)
+        >>> float(params), float(gradtx.nesterov_weights(params, state))
+        (-0.75, -0.5)
     """
     states = [state for _, state in find_states(opt_state, lambda s: isinstance(s, LookAheadState))]
     if not states:

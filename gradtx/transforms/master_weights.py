@@ -99,13 +99,14 @@ def keep_master_weights() -> Transform:
     Optax's chain, or follow a wrapper such as `accumulate` that holds it.
     Float32 leaves have no copy and cost nothing.
 
-    >>> tx = gradtx.chain(gradtx.scale(-0.001), gradtx.keep_master_weights())
-    >>> w = jnp.ones((), jnp.bfloat16)
-    >>> state = tx.init(w)
-    >>> for _ in range(100):
-    ...     updates, state = tx.update(jnp.ones_like(w), state, w)
-    ...     w = gradtx.apply_updates(w, updates)
-    >>> round(float(w), 2)
-    0.9
+    Examples:
+        >>> tx = gradtx.chain(gradtx.scale(-0.001), gradtx.keep_master_weights())
+        >>> w = jnp.ones((), jnp.bfloat16)
+        >>> state = tx.init(w)
+        >>> for _ in range(100):
+        ...     updates, state = tx.update(jnp.ones_like(w), state, w)
+        ...     w = gradtx.apply_updates(w, updates)
+        >>> round(float(w), 2)
+        0.9
     """
     return as_transform(_MasterWeights())

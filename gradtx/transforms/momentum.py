@@ -51,10 +51,11 @@ def trace(
         accumulator_dtype: How to store `b`; by default in at least float32.
         dampening: As in PyTorch: after the first step, `b ← βb + (1 − dampening)g`.
 
-    >>> tx = gradtx.trace(0.5)
-    >>> _, state = tx.update(1.0, tx.init(0.0))
-    >>> float(tx.update(1.0, state)[0])
-    1.5
+    Examples:
+        >>> tx = gradtx.trace(0.5)
+        >>> _, state = tx.update(1.0, tx.init(0.0))
+        >>> float(tx.update(1.0, state)[0])
+        1.5
     """
     decay = checks.fraction("decay", decay)
     dtype = checks.storage_dtype("accumulator_dtype", accumulator_dtype)
@@ -94,9 +95,10 @@ def ema(decay: Scalar, debias: bool = True, accumulator_dtype: Any = None) -> Tr
         debias: Whether to divide the update by `1 − βᵗ`.
         accumulator_dtype: How to store `v`; by default in at least float32.
 
-    >>> tx = gradtx.ema(0.75, debias=False)
-    >>> float(tx.update(1.0, tx.init(0.0))[0])
-    0.25
+    Examples:
+        >>> tx = gradtx.ema(0.75, debias=False)
+        >>> float(tx.update(1.0, tx.init(0.0))[0])
+        0.25
     """
     decay, debias = checks.decay("decay", decay), checks.flag("debias", debias)
     dtype = checks.storage_dtype("accumulator_dtype", accumulator_dtype)

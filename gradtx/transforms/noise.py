@@ -112,12 +112,13 @@ def track_noise(decay: Scalar = 0.95) -> Transform:
     Args:
         decay: The decay of the moving averages.
 
-    >>> loss_fn = lambda w, x: jnp.mean(w * x)
-    >>> measure = gradtx.value_and_grad(loss_fn, microbatches=2, noise=True)
-    >>> _, grad, noise = measure(0.0, jnp.array([1.0, 2.0]))
-    >>> tx = gradtx.chain(gradtx.track_noise(), gradtx.sgd(0.1))
-    >>> _, state = tx.update(grad, tx.init(0.0), noise=noise)
-    >>> float(gradtx.metrics(state)["noise_scale"])
-    0.25
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean(w * x)
+        >>> measure = gradtx.value_and_grad(loss_fn, microbatches=2, noise=True)
+        >>> _, grad, noise = measure(0.0, jnp.array([1.0, 2.0]))
+        >>> tx = gradtx.chain(gradtx.track_noise(), gradtx.sgd(0.1))
+        >>> _, state = tx.update(grad, tx.init(0.0), noise=noise)
+        >>> float(gradtx.metrics(state)["noise_scale"])
+        0.25
     """
     return as_transform(NoiseTracker(checks.decay("decay", decay)))

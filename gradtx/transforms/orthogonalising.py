@@ -224,9 +224,10 @@ def orthogonalise(
         consistent_rms: If given, scale each matrix to about this root mean square instead.
         stacked: The leaves whose leading axis counts layers or experts.
 
-    >>> tx, matrix = gradtx.orthogonalise("dion"), jnp.diag(jnp.array([30.0, -1.0]))
-    >>> np.diag(tx.update(matrix, tx.init(matrix))[0]).round(1).tolist()
-    [1.0, -1.0]
+    Examples:
+        >>> tx, matrix = gradtx.orthogonalise("dion"), jnp.diag(jnp.array([30.0, -1.0]))
+        >>> np.diag(tx.update(matrix, tx.init(matrix))[0]).round(1).tolist()
+        [1.0, -1.0]
     """
     checks.one_of("preconditioning", preconditioning, ("frobenius", "spectral", "aol", "schatten"))
     rms = None if consistent_rms is None else checks.positive("consistent_rms", consistent_rms)

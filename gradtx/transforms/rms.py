@@ -69,9 +69,10 @@ def scale_by_rms(
         bias_correction: Whether to divide the averages by `1 − βᵗ`.
         centered: Whether to subtract the square of the gradient's moving average from `v`.
 
-    >>> tx = gradtx.scale_by_rms(decay=0.75, eps=0.0)
-    >>> float(tx.update(3.0, tx.init(0.0))[0])
-    2.0
+    Examples:
+        >>> tx = gradtx.scale_by_rms(decay=0.75, eps=0.0)
+        >>> float(tx.update(3.0, tx.init(0.0))[0])
+        2.0
     """
     decay = checks.decay("decay", decay)
     initial_scale = checks.non_negative("initial_scale", initial_scale)

@@ -65,9 +65,10 @@ def counting(value: ScalarOrSchedule, name: str) -> dict[str, Any]:
 def scale(step_size: Scalar) -> Transform:
     """Multiply the update by `step_size`.
 
-    >>> tx = gradtx.scale(-2.0)
-    >>> float(tx.update(3.0, tx.init(0.0))[0])
-    -6.0
+    Examples:
+        >>> tx = gradtx.scale(-2.0)
+        >>> float(tx.update(3.0, tx.init(0.0))[0])
+        -6.0
     """
     return per_leaf(multiply, constants={"factor": checks.finite("step_size", step_size)})
 
@@ -76,9 +77,10 @@ def scale(step_size: Scalar) -> Transform:
 def scale_by_schedule(step_size_fn: Schedule) -> Transform:
     """Multiply the update by `step_size_fn(t)`, with `t` counted from 0.
 
-    >>> tx = gradtx.scale_by_schedule(gradtx.linear_schedule(2.0, 0.0, 10))
-    >>> float(tx.update(3.0, tx.init(0.0))[0])
-    6.0
+    Examples:
+        >>> tx = gradtx.scale_by_schedule(gradtx.linear_schedule(2.0, 0.0, 10))
+        >>> float(tx.update(3.0, tx.init(0.0))[0])
+        6.0
     """
     checks.function("step_size_fn", step_size_fn)
     return per_leaf(multiply, **counting(step_size_fn, "factor"))
@@ -94,10 +96,11 @@ def scale_by_learning_rate(
         learning_rate: `η`, or a schedule for it. With None the update passes unchanged.
         flip_sign: If False, multiply by `+η`.
 
-    >>> tx = gradtx.scale_by_learning_rate(0.5)
-    >>> updates, state = tx.update(3.0, tx.init(0.0))
-    >>> float(updates), float(gradtx.metrics(state)["learning_rate"])
-    (-1.5, 0.5)
+    Examples:
+        >>> tx = gradtx.scale_by_learning_rate(0.5)
+        >>> updates, state = tx.update(3.0, tx.init(0.0))
+        >>> float(updates), float(gradtx.metrics(state)["learning_rate"])
+        (-1.5, 0.5)
     """
     if learning_rate is None:
         return identity()

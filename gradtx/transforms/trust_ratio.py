@@ -75,10 +75,11 @@ def scale_by_trust_ratio(
         weight_decay_mask: Which of the scaled leaves that decay applies to; by default all.
         record_ratios: Whether to keep the last ratios for `metrics`.
 
-    >>> tx = gradtx.scale_by_trust_ratio()
-    >>> params = jnp.array([3.0, 4.0])
-    >>> tx.update(jnp.array([0.0, 2.0]), tx.init(params), params)[0].tolist()
-    [0.0, 5.0]
+    Examples:
+        >>> tx = gradtx.scale_by_trust_ratio()
+        >>> params = jnp.array([3.0, 4.0])
+        >>> tx.update(jnp.array([0.0, 2.0]), tx.init(params), params)[0].tolist()
+        [0.0, 5.0]
     """
     low = None if min_ratio is None else checks.non_negative("min_ratio", min_ratio)
     high = None if max_ratio is None else checks.limit("max_ratio", max_ratio)

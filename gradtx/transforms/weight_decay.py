@@ -35,11 +35,12 @@ def add_decayed_weights(
         exclude: Leaves not to decay, whatever `mask` says.
         stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
 
-    >>> tx = gradtx.add_decayed_weights(0.5, exclude="bias")
-    >>> params = {"bias": 4.0, "kernel": 4.0}
-    >>> updates, _ = tx.update({"bias": 1.0, "kernel": 1.0}, tx.init(params), params)
-    >>> float(updates["bias"]), float(updates["kernel"])
-    (1.0, 3.0)
+    Examples:
+        >>> tx = gradtx.add_decayed_weights(0.5, exclude="bias")
+        >>> params = {"bias": 4.0, "kernel": 4.0}
+        >>> updates, _ = tx.update({"bias": 1.0, "kernel": 1.0}, tx.init(params), params)
+        >>> float(updates["bias"]), float(updates["kernel"])
+        (1.0, 3.0)
     """
     weight_decay = checks.rate("weight_decay", weight_decay)
     return per_leaf(
