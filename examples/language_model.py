@@ -68,10 +68,8 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
         args.batch, args.steps, stacked="blocks/*", exclude="*/embedding"
     )
     mesh = jax.sharding.Mesh(jax.devices()[: args.devices], "data")
-    parts = mesh.size * args.microbatches
-    dp = gradtx.data_parallel(
-        loss_fn, tx, mesh, args.microbatches, count_tokens, "state", noise_scale=parts > 1
-    )
+    microbatches = max(args.microbatches, 2 // mesh.size)  # the noise scale needs two parts
+    dp = gradtx.data_parallel(loss_fn, tx, mesh, microbatches, count_tokens, noise_scale=True)
     # Drawn in float32, so that runs in either dtype start from the same place.
     params = jax.jit(model.clone(dtype="float32").init)(jax.random.key(0), data["inputs"][:1])
     params = jax.tree.map(lambda x: x.astype(args.dtype), params["params"])
@@ -97,9 +95,7 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
             losses.append(float(metrics["loss"]))
             for name, value in metrics.items():
                 board.add_scalar(name, value, step)
-            progress.set_postfix(
-                {k: f"{metrics[k]:.3g}" for k in ("loss", "noise_scale") if k in metrics}, False
-            )
+            progress.set_postfix({k: f"{metrics[k]:.3g}" for k in ("loss", "noise_scale")}, False)
             stopping = stop.is_set()
             if stopping or step == args.steps or step % args.save_every == 0:
                 gradtx.save(args.out / "checkpoints", state)
@@ -154,7 +150,8 @@ def main() -> None:
     args = parser.parse_args()
     if bad := [name for name, value in vars(args).items() if isinstance(value, int) and value < 1]:
         parser.error(f"--{bad[0].replace('_', '-')} must be 1 or more")
-    jax.config.update("jax_num_cpu_devices", args.devices or 2)
+    if args.devices:
+        jax.config.update("jax_num_cpu_devices", args.devices)
     try:
         data = texts.sequences(
             texts.read_documents(args.text or texts.standard_library()), args.length

@@ -14,7 +14,7 @@ from examples.digits import Network
 
 MOMENTUM = 0.9
 # Curvature changes during training, so the rate keeps some distance from the limit.
-SAFETY = 0.8
+SAFETY = 0.5
 
 
 class Task:
@@ -72,6 +72,8 @@ def main() -> None:
         steps = len(gradtx.minibatches(task.training, args.batch, epochs=epochs, last="drop"))
         known = {"learning_rate": args.rate, "warmup_steps": -(-steps // 10), "total_steps": steps}
         gradtx.minibatches(task.training, args.target)  # refuses a bad size before any training
+        if args.target % (2 * jax.device_count()):
+            parser.error(f"--target must be a multiple of {2 * jax.device_count()}")
         uncapped = gradtx.rescale(known, args.batch, args.target, "linear")
         suggested = suggest(task, known, args.batch, args.target)
     except (OSError, ValueError) as error:

@@ -51,6 +51,8 @@ def test_a_capped_rate_keeps_the_decay_for_each_example():
 def test_layerwise_decay_and_warm_up_in_steps():
     new = gradtx.rescale(SETTINGS, 64, 1024, layerwise=True, keep_warmup_steps=True)
     assert new == pytest.approx(ROOTED | {"weight_decay": 0.1, "warmup_steps": 320})
+    lars = {"weight_decay": 0.1, "trust_coefficient": 0.001}
+    assert gradtx.rescale(lars | {"decay_steps": 640}, 1, 64) == lars | {"decay_steps": 10}
     others = {"exclude": gradtx.vectors, "stacked": "blocks/*", "adam_learning_rate": None}
     assert gradtx.rescale(others, 1, 64) == others
     assert gradtx.rescale({"warmup_steps": 1}, 1, 64) == {"warmup_steps": 1}
@@ -62,7 +64,7 @@ def test_layerwise_decay_and_warm_up_in_steps():
         ({"lr": 0.1}, {}, "'lr' is no optimizer's argument"),
         ({"learning_rate": "1e-3"}, {}, "is a string"),
         ({"learning_rate": optax.constant_schedule(1)}, {}, "is a schedule"),
-        ({"total_steps": 63}, {}, "more than the whole run"),
+        ({"total_steps": 63}, {}, "under one step"),
         ({"warmup_steps": 50, "total_steps": 640}, {"keep_warmup_steps": True}, "fill the run"),
         ({"learning_rate": 0.2, "weight_decay": 0.1}, {}, "erase the weights"),
         ({"b2": 0.999}, {"rule": "sde", "from_batch": 1e8}, "round to 1"),
@@ -73,6 +75,34 @@ def test_layerwise_decay_and_warm_up_in_steps():
 def test_unusable_settings_are_refused(settings, options, message):
     with pytest.raises((TypeError, ValueError), match=f"^rescale: .*{message}"):
         gradtx.rescale(settings, **{"from_batch": 1, "to_batch": 64} | options)
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+def test_the_sde_rule_keeps_epsilon_in_step_with_the_noise(name):
+    def first_step(settings, gradient):
+        tx = getattr(gradtx, name)(1.0, **settings)
+        return tx.update(gradient, tx.init(0.0))[0]
+
+    settings = {"eps": 1e-4} if name == "adam" else {"eps": 1e-8, "decay": 0.0}
+    scaled = gradtx.rescale(settings, 64, 1024, "sde")
+    assert_close(first_step(scaled, 1e-4 / 4), first_step(settings, 1e-4))
+
+
+def test_adopting_a_state_never_restarts_a_schedule():
+    rate = gradtx.linear_schedule(1.0, 0.0, 10)
+    plain = gradtx.sgd(rate, 0.9)
+    old = jax.lax.fori_loop(0, 8, lambda _, state: plain.update(1.0, state)[1], plain.init(0.0))
+    assert (
+        gradtx.metrics(gradtx.adopt_state(gradtx.adascale(rate, 8, 0.9).init(0.0), old))[
+            "base_steps"
+        ]
+        == 8
+    )
+    new = gradtx.count_examples(lambda seen: gradtx.sgd(rate(seen / 64), 0.9)).init(0.0)
+    with pytest.raises(ValueError, match="examples="):
+        gradtx.adopt_state(new, old, step=8)
+    adopted = gradtx.adopt_state(new, old, examples=512)
+    assert gradtx.metrics(gradtx.adopt_state(new, adopted))["examples"] == 512
 
 
 def mean_loss(w, x):

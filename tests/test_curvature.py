@@ -36,10 +36,9 @@ def test_sharpness_is_the_dense_hessians_top_eigenvalue(kind, microbatches, dens
 
 
 def test_sharpness_of_a_sharded_training_state(dense_top):
-    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(3), shard="params")
-    top = gradtx.sharpness(
-        loss_fn, dp.init(PARAMS).params, BATCHES[0], weight_fn=count, mesh=dp.mesh
-    )
+    mesh = jax.make_mesh((3,), ("data",))
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh, shard="params")
+    top = gradtx.sharpness(loss_fn, dp.init(PARAMS).params, BATCHES[0], weight_fn=count)
     assert_close(top, dense_top, rtol=1e-4)
 
 
@@ -68,6 +67,17 @@ def test_sharpness_gives_no_number_that_it_has_not_found():
         gradtx.sharpness(quadratic(np.arange(99)), jnp.ones(99), ONES, max_iterations=3)
     with pytest.raises(ValueError, match="not finite"):
         gradtx.sharpness(quadratic([1, 2]), jnp.ones(2), ONES * np.nan)
+
+
+def test_the_probes_widen_what_they_can_and_refuse_the_rest():
+    narrow = jnp.ones(2, jnp.bfloat16)
+    assert_close(gradtx.sharpness(lambda w, x: jax.lax.mul(w, x) @ w, narrow, narrow), 2)
+    with pytest.raises(ValueError, match="computes in float16"):
+        gradtx.sharpness(lambda w, x: (w.astype(jnp.float16) ** 2).sum(), narrow, ONES)
+    with pytest.raises(TypeError, match="the loss alone"):
+        gradtx.sharpness(lambda w, x: (w.sum(), {}), narrow, ONES)
+    with pytest.raises(TypeError, match="model state"):
+        gradtx.sharpness(lambda p, x: 0.0, {"batch_stats": {"mean": narrow}}, ONES)
 
 
 FORMS = {

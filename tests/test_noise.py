@@ -213,3 +213,17 @@ def test_missing_noise_is_an_error():
     tx = gradtx.accumulate(tx, 1)
     with pytest.raises(TypeError, match="Inside accumulate"):
         tx.update(1.0, tx.init(0.0), noise=gradtx.GradientNoise(1.0, 1.0, 8.0))
+
+
+def test_a_loss_that_mixes_rows_is_not_measured_row_by_row():
+    def normalised(w, x):
+        return jnp.mean((jax.nn.standardize(x, 0) @ w - x[:, 0]) ** 2)
+
+    with pytest.raises(ValueError, match="Pass microbatches"):
+        gradtx.gradient_noise(normalised, jnp.ones(6), ROWS["x"])
+    assert gradtx.gradient_noise(normalised, jnp.ones(6), ROWS["x"], microbatches=4).signal > 0
+
+
+def test_adascale_refuses_a_schedule_that_would_ascend():
+    with pytest.raises(ValueError, match=r"^adascale: learning_rate gives"):
+        gradtx.adascale(lambda step: -0.1, 8).init(0.0)

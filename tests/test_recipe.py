@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradtx
-from tests.trees import assert_close, gradients, lenient, random_tree, train
+from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -88,3 +88,18 @@ def test_every_step_of_a_very_short_run_moves_and_none_erases(steps):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=f"^large_batch_optimizer: .*{message}"):
         gradtx.large_batch_optimizer(**{"batch_size": 64, "total_steps": 100} | options)
+
+
+@pytest.mark.parametrize("method", ["muon", "adamw"])
+def test_only_true_matrices_decay(method):
+    shapes = {
+        "kernel": (2, 2),
+        "bias": (2, 2),
+        "shift": (2, 1, 1),
+        "table": (2, 2),
+        "gains": (2, 2),
+    }
+    params = random_tree(0, shapes)
+    tx = gradtx.large_batch_optimizer(64, 100, method=method, exclude="table", stacked="gains")
+    updates = first_update(tx, params, jax.tree.map(jnp.zeros_like, params))
+    assert [path for path, update in updates.items() if update.any()] == ["kernel"]

@@ -29,12 +29,15 @@ def stability(folder: Path, figure: Figure) -> str:
 
     short, sizes, rate = dataclasses.replace(MLP, epochs=5), 32 * 2 ** np.arange(8), 0.02
     trainers = [Trainer(short, folder, int(size), optimizer) for size in sizes]
-    params = trainers[0].start({"rate": rate}, 0).params
-    top = gradtx.sharpness(MLP.loss, params, _first(4096, trainers[0].splits["training"]))
+    base, settings = trainers[0], {"rate": rate}
+    rows = _first(4096, base.splits["training"])
+    first = gradtx.sharpness(MLP.loss, base.start(settings, 0).params, rows)
+    warm, _ = base.advance(settings, base.start(settings, 0), base.order(0, base.steps // 10))
+    top = gradtx.sharpness(MLP.loss, warm.params, rows)
     limit = gradtx.max_stable_learning_rate(top, 0.9)
     axes, scaled = figure.subplots(), rate * sizes / 32
     rules = {"the same rate": [rate] * len(sizes), "rate ∝ batch": scaled.tolist()}
-    rules["rate ∝ batch, capped at the limit"] = np.minimum(scaled, limit).tolist()
+    rules["rate ∝ batch, capped at half the limit"] = np.minimum(scaled, limit / 2).tolist()
     rows, known = [], {}
     for (name, rates), style in zip(rules.items(), ["o-", "s-", "x--"], strict=True):
         for trainer, own in zip(trainers, rates, strict=True):
@@ -52,9 +55,9 @@ def stability(folder: Path, figure: Figure) -> str:
     axes.minorticks_off()
     axes.legend(loc="lower left")
     return (
-        f"At the start the sharpness is {top:.1f}, so the limit is {limit:.2f}. The scaled rate "
-        f"meets it at a batch of {32 * limit / rate:.0f}.\n\n"
-        + table(["Accuracy at batch", *map(str, sizes)], rows)
+        f"The sharpness is {first:.1f} at the start, and {top:.1f} after batch 32's warm-up. The "
+        f"latter gives a limit of {limit:.2f}, which the scaled rate meets at a batch of "
+        f"{32 * limit / rate:.0f}.\n\n" + table(["Accuracy at batch", *map(str, sizes)], rows)
     )
 
 
@@ -118,6 +121,7 @@ def minima(folder: Path, figure: Figure) -> str:
         for split in ("training", "test")
     }
     axes = gradtx.plot.loss_slices(slices, figure.subplots())
+    axes.set_yscale("log")
     axes.set_xlabel("position: 0 is batch 32's solution, and 1 is batch 2,048's")
     header = ["Batch", "Seed", "Training loss", "Test accuracy, %", "Sharpness", "Keskar's measure"]
     return table(header, sorted(rows, key=lambda row: (int(row[0]), row[1])))

@@ -105,7 +105,10 @@ def decay(name: str, value: Any) -> Any:
 def count(name: str, value: Any, minimum: int = 1) -> int:
     """A whole number that shapes the program, and so cannot be traced."""
     if is_traced(value):
-        raise TypeError(f"{caller()}: {name} cannot be traced. Make it a static argument.")
+        raise TypeError(
+            f"{caller()}: {name} cannot be traced. Make it a static argument: "
+            "with optax.inject_hyperparams, name it in static_args."
+        )
     wanted = f"a whole number, {minimum} or more"
     _scalar(name, value, wanted, lambda x: x >= minimum and x.is_integer())
     return int(value)

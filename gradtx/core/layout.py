@@ -58,6 +58,12 @@ def sum_over_devices(parts: Sequence[jax.Array], axes: Sequence[Axes]) -> list[j
     return totals
 
 
+def mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
+    """The mesh that any of `arrays` is on, or else the current one, which may be empty."""
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
 def with_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, out_specs: PyTree) -> Any:
     """`function`, with the compiler left to choose shardings inside it even on an Explicit mesh."""
 

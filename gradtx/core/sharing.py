@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from gradtx.core.layout import Axes, Split, as_varying, axes_of, with_auto_axes
+from gradtx.core.layout import Axes, Split, as_varying, axes_of, mesh_of, with_auto_axes
 from gradtx.core.matrices import MatrixAxes
 
 # Takes a stack of matrices, and returns one of the same type. It must work on each by itself.
@@ -23,8 +23,7 @@ def map_matrices(
     views: Sequence[MatrixAxes],
 ) -> list[jax.Array]:
     """Apply `function` to the matrices of each leaf, of which this device may hold a piece."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    mesh = mesh_of(leaves)
 
     def on_pieces(leaves: Sequence[jax.Array]) -> list[jax.Array]:
         return _on_pieces(function, leaves, splits, views)

@@ -27,7 +27,7 @@ class BatchPlan(NamedTuple):
 @checks.names_errors
 def grow_by_schedule(
     schedule: Schedule,
-    total_examples: int,
+    examples: int,
     batch_size: int,
     max_batch_size: int,
     rule: Literal["linear", "sqrt"] = "linear",
@@ -39,7 +39,7 @@ def grow_by_schedule(
 
     Args:
         schedule: The rate for `batch_size`, as a function of the examples seen.
-        total_examples: The length of the run.
+        examples: The length of the run.
         batch_size: The first batch size.
         max_batch_size: No batch is larger.
         rule: How the rate follows the batch, as in `rescale`: "linear" for SGD, "sqrt" for Adam.
@@ -52,7 +52,7 @@ def grow_by_schedule(
     """
     checks.function("schedule", schedule)
     checks.one_of("rule", rule, ("linear", "sqrt"))
-    total = checks.count("total_examples", total_examples)
+    total = checks.count("examples", examples)
     first = checks.count("batch_size", batch_size)
     doublings = (checks.count("max_batch_size", max_batch_size, first) // first).bit_length() - 1
     factor = 2 ** RATE_POWERS[rule]

@@ -9,20 +9,21 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradtx.core import checks
-from gradtx.core.dtypes import widen
+from gradtx.core.dtypes import widen, widen_tree
 from gradtx.core.protocol import PyTree
 from gradtx.parallel.accumulation import trained_leaves, with_trained_leaves
 from gradtx.parallel.batches import count_rows
 from gradtx.parallel.feeding import Feeder, put
 from gradtx.parallel.gradients import value_and_grad
+from gradtx.parallel.loss_scaling import uses_float16
 from gradtx.parallel.meshes import data_axes, size_of
-from gradtx.parallel.parameters import refuse_settings
+from gradtx.parallel.parameters import refuse_model_state, refuse_settings
 
 Weights = list[jax.Array]
 
 
 class Landscape:
-    """A loss with its batch and weights in place. The weights are in at least float32."""
+    """A loss with its batch and weights in place. Both reach it in at least float32."""
 
     def __init__(
         self,
@@ -33,21 +34,37 @@ class Landscape:
         mesh: Mesh | None,
         axis_name: Any,
     ) -> None:
+        self._name = checks.caller()
         checks.function("loss_fn", loss_fn)
-        refuse_settings(checks.caller(), params)
-        count_rows(checks.caller(), batch)
-        self._loss_fn = lambda weights, rows: loss_fn(with_trained_leaves(params, weights), rows)
-        self._weight_fn = weight_fn
-        self._mesh = mesh
+        refuse_settings(self._name, params)
+        refuse_model_state(self._name, params, "bind it in loss_fn")
+        count_rows(self._name, batch)
+        self._loss_fn, self._params, self._weight_fn = loss_fn, params, weight_fn
         self._axes = () if mesh is None else data_axes(mesh, axis_name)
         self.devices = 1 if mesh is None else size_of(self._axes, mesh.shape)
+        self._mesh = _mesh_under(params) if mesh is None else mesh
         self.weights = self.weights_of(params)
         checks.require(self.weights, "params has no floating arrays.")
         self.batch = (
             jax.tree.map(jnp.asarray, batch)
             if mesh is None
-            else Feeder(checks.caller(), mesh, self._axes).batch(batch, 1)
+            else Feeder(self._name, mesh, self._axes).batch(batch, 1)
         )
+
+    def _loss(self, weights: Weights, batch: PyTree) -> jax.Array:
+        def loss_of(weights: Weights) -> jax.Array:
+            loss = self._loss_fn(with_trained_leaves(self._params, weights), wide_batch)
+            if isinstance(loss, tuple):
+                raise TypeError(f"{self._name}: loss_fn must return the loss alone, not a tuple.")
+            return loss
+
+        wide_batch = widen_tree(batch)
+        if uses_float16(loss_of, weights):
+            raise ValueError(
+                f"{self._name}: the loss computes in float16, where small derivatives round to 0. "
+                "Pass the same model with dtype=float32."
+            )
+        return loss_of(weights)
 
     def weights_of(self, params: PyTree) -> Weights:
         """The trained leaves of `params`, on the mesh if there is one."""
@@ -62,7 +79,8 @@ class Landscape:
 
     def value_and_grad(self, microbatches: int, **options: Any) -> Callable[..., Any]:
         """`gradtx.value_and_grad` of the loss, as a function of the weights and the batch."""
-        return value_and_grad(self._loss_fn, self._axes, microbatches, self._weight_fn, **options)
+        options["span_devices"] = None if self._axes else True
+        return value_and_grad(self._loss, self._axes, microbatches, self._weight_fn, **options)
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(weights, batch, ...)` under `jit`, with its first two arguments filled in."""
@@ -73,6 +91,13 @@ class Landscape:
                 return jitted(self.weights, self.batch, *arguments)
 
         return call
+
+
+def _mesh_under(params: PyTree) -> Mesh | None:
+    """The mesh of parameters that a training step has left on one."""
+    leaves = [leaf for leaf in trained_leaves(params) if not checks.is_traced(leaf)]
+    meshes = (getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in leaves)
+    return next((mesh for mesh in meshes if mesh is not None), None)
 
 
 def random_like(weights: Weights, seed: int) -> Weights:

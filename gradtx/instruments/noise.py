@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from gradtx.core import checks
+from gradtx.core.norms import global_norm
 from gradtx.core.protocol import PyTree
-from gradtx.instruments.landscape import Landscape
+from gradtx.instruments.landscape import Landscape, Weights
 from gradtx.parallel.batches import count_rows
 from gradtx.transforms.noise import GradientNoise
 
@@ -47,6 +50,28 @@ def gradient_noise(
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
     rows = count_rows("gradient_noise", landscape.batch)
     checks.require(rows > 1, "one row has no variance. Pass a batch of at least two.")
-    parts = rows // landscape.devices if microbatches is None else microbatches
-    measure = landscape.value_and_grad(parts, noise=True)
-    return landscape.compiled(lambda weights, batch: measure(weights, batch)[2])()
+    own_rows = rows // landscape.devices
+    parts = own_rows if microbatches is None else microbatches
+    _, grads, noise = landscape.compiled(landscape.value_and_grad(parts, noise=True))()
+    if microbatches is None and not checks.is_traced(noise.signal):
+        _refuse_mixed_rows(landscape, own_rows, grads, noise)
+    return noise
+
+
+def _refuse_mixed_rows(
+    landscape: Landscape, rows: int, grads: Weights, noise: GradientNoise
+) -> None:
+    """Unless the loss mixes rows, taking them a few at a time gives the same gradient."""
+    few = next((few for few in range(2, 9) if rows % few == 0), 1)
+    measure = landscape.value_and_grad(rows // few)
+
+    @landscape.compiled
+    def gap(weights: Weights, batch: PyTree, grads: Weights) -> jax.Array:
+        return global_norm(jax.tree.map(jnp.subtract, measure(weights, batch)[1], grads))
+
+    size = abs(noise.signal) + noise.variance / noise.batch_size
+    checks.require(
+        not gap(grads) ** 2 > 0.01 * size,
+        "a row's gradient depends on the rows beside it, as with BatchNorm or dropout. "
+        "Pass microbatches, so that each part has as many rows as in training.",
+    )

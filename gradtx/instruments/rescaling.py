@@ -20,7 +20,11 @@ RATE_POWERS = {"linear": 1.0, "sqrt": 0.5, "sde": 0.5}
 _DECAY_OF_RATE = {"learning_rate": "weight_decay", "adam_learning_rate": "adam_weight_decay"}
 _AVERAGES = ("b1", "b2", "decay", "beta", "adam_b1", "adam_b2")
 _EPSILON_POWERS = {"eps": -0.5, "eps_root": -1.0, "adam_eps_root": -1.0}
-_KEYS = {"warmup_steps", "total_steps"}.union(
+_STEPS = ("warmup_steps", "decay_steps", "total_steps")
+# Arguments that give away whose settings these are.
+_OF_LAYERWISE = {"trust_coefficient", "trust_ratio_mask", "denominator", "min_ratio", "max_ratio"}
+_OF_EPS_IN_SQRT = {"decay", "centered", "initial_scale", "initial_accumulator_value"}
+_KEYS = set(_STEPS).union(
     *(
         inspect.signature(optimizer).parameters
         for optimizer in (sgd, nesterov, adagrad, rmsprop, adam, adamw, lars, lamb, muon)
@@ -44,21 +48,23 @@ def rescale(
     | `rule` | For | `η` | `λ` | `β₁`, `β₂` | `ε` | Steps |
     |---|---|---|---|---|---|---|
     | `"linear"` | SGD | `κη` | same | same | same | `/κ` |
-    | `"sqrt"` | Adam, LAMB | `√κ·η` | `√κ·λ` | same | same | `/κ` |
+    | `"sqrt"` | Adam, Muon | `√κ·η` | `√κ·λ` | same | same | `/κ` |
     | `"sde"` | Adam, RMSProp | `√κ·η` | `√κ·λ` | `β^κ` | `ε/√κ` | `/κ` |
 
     `λ` keeps the decay for each example, `ηλ/B`, as it was, also when the rate is capped. It raises
-    a ValueError rather than return settings that cannot train.
+    a ValueError rather than return settings that cannot train. An `ε` under the root, as RMSProp's
+    is by default, is divided by `κ`. Only what you list is scaled, so list the defaults too.
 
     Args:
-        settings: Any of the optimizers' arguments, as numbers and not schedules, and `warmup_steps`
-            and `total_steps`. The result has the same keys.
+        settings: Any of the optimizers' arguments, as numbers and not schedules, and
+            `warmup_steps`, `decay_steps` and `total_steps`. The result has the same keys.
         from_batch: The batch size for which they were tuned.
         to_batch: The new one.
         rule: How to scale.
         max_learning_rate: A cap on the new rate, such as half of `max_stable_learning_rate`.
         keep_warmup_steps: Whether the warm-up keeps its length in steps, and not in examples.
-        layerwise: Whether the settings are for LARS or LAMB, whose `λ` stays as it is.
+        layerwise: Whether the settings are for LARS or LAMB, whose `λ` stays as it is. An
+            argument that only they have, such as `trust_coefficient`, says so too.
 
     Examples:
         >>> gradtx.rescale({"learning_rate": 0.001, "total_steps": 8000}, 256, 4096, "sqrt")
@@ -72,7 +78,8 @@ def rescale(
     )
     given = {key: value for key, value in settings.items() if value is not None}
     new = dict(settings)
-    new |= _rates(given, growth, RATE_POWERS[rule], cap, checks.flag("layerwise", layerwise))
+    layerwise = checks.flag("layerwise", layerwise) or bool(given.keys() & _OF_LAYERWISE)
+    new |= _rates(given, growth, RATE_POWERS[rule], cap, layerwise)
     new |= _steps(given, growth, checks.flag("keep_warmup_steps", keep_warmup_steps))
     for key in given.keys() & _AVERAGES:
         decay = checks.decay(key, given[key])
@@ -82,10 +89,11 @@ def rescale(
                 np.float32(new[key]) < 1,
                 f'{key} would round to 1, and its average would never move. Use rule="sqrt".',
             )
+    in_sqrt = given.get("eps_in_sqrt", bool(given.keys() & _OF_EPS_IN_SQRT))
     for key in given.keys() & _EPSILON_POWERS:
         epsilon = checks.non_negative(key, given[key])
         if rule == "sde":
-            new[key] = epsilon * growth ** _EPSILON_POWERS[key]
+            new[key] = epsilon * growth ** (-1 if in_sqrt else _EPSILON_POWERS[key])
     return new
 
 
@@ -129,10 +137,10 @@ def _rates(
 
 def _steps(given: dict[str, Any], growth: float, keep_warmup: bool) -> dict[str, int]:
     new = {}
-    if "total_steps" in given:
-        total = checks.count("total_steps", given["total_steps"]) / growth
-        checks.require(total >= 1, "to_batch is more than the whole run sees. Use a smaller one.")
-        new["total_steps"] = round(total)
+    for key in given.keys() & {"decay_steps", "total_steps"}:
+        steps = checks.count(key, given[key]) / growth
+        checks.require(steps >= 1, f"{key} would be under one step. Use a smaller to_batch.")
+        new[key] = round(steps)
     if "warmup_steps" in given:
         warmup = checks.count("warmup_steps", given["warmup_steps"], 0)
         new["warmup_steps"] = warmup if keep_warmup else max(round(warmup / growth), min(warmup, 1))

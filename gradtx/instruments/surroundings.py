@@ -35,7 +35,8 @@ def keskar_sharpness(
     are those of `sharpness`.
 
     Args:
-        epsilon: `ε`, the size of the box.
+        epsilon: `ε`, the size of the box. A model that computes in bfloat16 cannot resolve the
+            default, so pass its float32 form.
         iterations: The steps of ascent.
 
     Examples:

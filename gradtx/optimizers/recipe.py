@@ -3,10 +3,14 @@
 import math
 from typing import Literal
 
+import jax.numpy as jnp
+
 from gradtx.combinators.chaining import chain
 from gradtx.core import checks
-from gradtx.core.protocol import Scalar, ScalarOrSchedule, Schedule, Transform
-from gradtx.core.selection import Choice, Selection, vectors
+from gradtx.core.matrices import holds_matrices
+from gradtx.core.protocol import PyTree, Scalar, ScalarOrSchedule, Schedule, Transform
+from gradtx.core.scope import Scope
+from gradtx.core.selection import Choice, Selection
 from gradtx.optimizers.adaptive import adamw
 from gradtx.optimizers.orthogonal import muon
 from gradtx.schedules.joining import with_warmup
@@ -32,6 +36,26 @@ def _trapezoid(peak: Scalar, total: int, warmup: int | None, decay: int | None) 
     )
     fall = linear_schedule(peak, 0.0, decay, total - warmup - decay)
     return with_warmup(fall, warmup, peak / (warmup + 1))
+
+
+def _all_but_matrices(exclude: Choice, stacked: Choice) -> Choice:
+    """The leaves that take Adam's steps, with no decay."""
+    excluded = Selection.of("exclude", exclude, default=False)
+    layers = Selection.of("stacked", stacked, default=False)
+
+    def choose(params: PyTree) -> PyTree:
+        scope = Scope.of_params(params)
+        axes = layers.stacked_axes(scope.tree, scope.active)
+        matrices = {
+            index
+            for index in scope.without(excluded, axes).active
+            if holds_matrices(jnp.shape(scope.params[index]), axes[index])
+            # Flax's attention has biases of rank 2.
+            and scope.tree.keys[index][-1:] not in (("bias",), ("scale",))
+        }
+        return scope.tree_of({index: index not in matrices for index in scope.active})
+
+    return choose
 
 
 @checks.names_errors
@@ -75,7 +99,8 @@ def large_batch_optimizer(
         decay_steps: The length of the fall. Between the two, the rate stays at its peak.
         max_grad_norm: The gradient is first clipped to this norm. The steps do not depend on its
             scale, so the low default only gives every gradient the same say in the momentum.
-        exclude: Matrices to treat like vectors: Adam's steps, and no decay.
+        exclude: Matrices to treat like vectors: Adam's steps, and no decay. A leaf whose name is
+            `bias` or `scale` always is.
         stacked: The leaves whose leading axis counts layers or experts.
 
     Examples:
@@ -100,17 +125,16 @@ def large_batch_optimizer(
     beta = min(1 - 1.8 / root, 0.95) if momentum is None else checks.decay("momentum", momentum)
     decay = 12 / root if weight_decay is None else weight_decay
     clipping = clip_by_global_norm(checks.limit("max_grad_norm", max_grad_norm))
+    others = _all_but_matrices(exclude, stacked)
     if method == "adamw":
-        decayed = Selection("exclude", True).but_not(Selection("exclude", vectors))
         steps = adamw(
             rate,
             beta,
             _B2,
             _EPS,
             weight_decay=decay,
-            mask=decayed,
             nesterov=True,
-            exclude=exclude,
+            exclude=others,
             stacked=stacked,
         )
     else:
@@ -122,7 +146,7 @@ def large_batch_optimizer(
             adam_b1=beta,
             adam_b2=_B2,
             consistent_rms=0.6,
-            exclude=exclude,
+            exclude=others,
             stacked=stacked,
         )
     return chain(clipping, steps)

@@ -36,6 +36,8 @@ _NOT_CARRIED = {
 }
 # Bookkeeping that is carried where it has a place, and is no loss where it has none.
 _DISPENSABLE = {"SkipCountState", "ApplyIfFiniteState", "NarrowMomentsState", "NoiseState"}
+# The second is AdaScale's place in its schedule.
+_STEP_COUNTS = {"count", "base_steps"}
 _WINDOWS = {"AccumulateState", "MultiStepsState"}
 
 
@@ -149,6 +151,7 @@ def _check_nothing_is_lost(old: list[_Entry], pairs: list[tuple[_Entry, _Entry]]
         checks.require(
             id(entry) in carried
             or entry.kind in _DISPENSABLE
+            or (entry.kind, entry.field) == ("CountExamplesState", "excess")
             or (entry.kind in _WINDOWS and entry.place in between_windows),
             f'"{entry.name}" of {entry.kind} has no place in the new state and would be lost. '
             f'If that is meant, pass drop="{entry.field}".',
@@ -164,8 +167,9 @@ def _counts(
         {e.place for e in side if e.field != "count"} for side in (old, new)
     )
     schedules = {place: n for place, n in old_counts.items() if place not in old_moments}
-    for entry in (entry for entry in new if entry.field == "count"):
-        if entry.place in new_moments:
+    carried = {id(taker) for taker, _ in pairs}
+    for entry in (e for e in new if e.field in _STEP_COUNTS and id(e) not in carried):
+        if entry.field == "count" and entry.place in new_moments:
             # A bias correction counts the steps that its own moments have seen.
             sources = {giver.place for taker, giver in pairs if taker.place == entry.place}
             if not sources:
@@ -201,6 +205,7 @@ def adopt_state(
     *,
     drop: str | Collection[str] = (),
     step: int | None = None,
+    examples: int | None = None,
 ) -> PyTree:
     """`new_state`, with the moments and step counts of `old_state`.
 
@@ -214,6 +219,7 @@ def adopt_state(
         drop: Old moments to leave behind: field names, such as "nu", or globs on the field and
             the parameter's path, such as "*/head/*".
         step: Where schedules continue. It is needed if the old state counts no steps.
+        examples: Where `count_examples` continues. It is needed if the old state has no such count.
 
     Examples:
         >>> old_tx = optax.adam(0.1)
@@ -237,6 +243,14 @@ def adopt_state(
     _check_nothing_is_lost(kept, pairs)
     values = {taker[:4]: giver.value for taker, giver in pairs}
     values |= {entry[:4]: count for entry, count in _counts(new, old, pairs, step)}
+    for entry in (e for e in new if (e.kind, e.field) == ("CountExamplesState", "examples")):
+        if examples is not None:
+            values[entry[:4]] = float(checks.count("examples", examples, 0))
+        checks.require(
+            entry[:4] in values,
+            "the old state counts no examples, so count_examples would start again. "
+            "Pass the rows or tokens seen so far as examples=.",
+        )
     return _map_entries(
         lambda entry: _like(entry.value, values[entry[:4]]) if entry[:4] in values else entry.value,
         new_state,

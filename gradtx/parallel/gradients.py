@@ -7,7 +7,7 @@ import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.core import checks
-from gradtx.core.layout import Axes, with_auto_axes
+from gradtx.core.layout import Axes, mesh_of, with_auto_axes
 from gradtx.core.protocol import PyTree
 from gradtx.parallel.accumulation import (
     Inputs,
@@ -93,9 +93,8 @@ def _unmapped(
     objective: Objective, inputs: Inputs, batch: PyTree, axes: Axes, span_devices: bool | None
 ) -> Means:
     rows = count_rows(objective.caller, batch)
-    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(batch)]
-    meshes = [s.mesh for s in shardings] + [jax.sharding.get_abstract_mesh()]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[-1])
+    leaves = jax.tree.leaves(batch)
+    mesh = mesh_of(leaves)
     if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
         raise ValueError(
             f"{objective.caller}: there is no axis {unknown[0]!r} here"
@@ -104,7 +103,7 @@ def _unmapped(
             "On one device, leave axis_name out."
         )
     if not axes and objective.microbatches > 1 and not mesh.manual_axes:
-        axes = _likely_data_axes(mesh, shardings[0].spec)
+        axes = _likely_data_axes(mesh, jax.typeof(leaves[0]).sharding.spec)
         if rows % (size_of(axes, mesh.shape) * objective.microbatches):
             axes, span_devices = (), True
     if not axes and not (span_devices and mesh.explicit_axes):

@@ -52,7 +52,7 @@ class LossScaling:
         )
 
 
-def uses_float16(function: Callable[[jax.Array], Any], argument: jax.Array) -> bool:
+def uses_float16(function: Callable[[Any], Any], argument: Any) -> bool:
     """Whether `function` computes any float16 value. The parameters' dtype does not tell."""
 
     def search(jaxpr: Any) -> bool:

@@ -30,7 +30,7 @@ def refuse_settings(caller: str, params: PyTree) -> None:
             )
 
 
-def refuse_model_state(caller: str, params: PyTree) -> None:
+def refuse_model_state(caller: str, params: PyTree, way_out: str) -> None:
     """Refuse batch statistics and random keys, which would be decayed and never updated."""
 
     def is_state(node: Any) -> bool:
@@ -40,7 +40,7 @@ def refuse_model_state(caller: str, params: PyTree) -> None:
         if is_state(node) or _path_text(path).startswith("batch_stats/"):
             raise TypeError(
                 f'{caller}: "{_path_text(path)}" is model state, not a parameter. Split it off, as '
-                "with nnx.split(model, nnx.Param, ...), and pass it to init as model_state=."
+                f"with nnx.split(model, nnx.Param, ...), and {way_out}."
             )
 
 

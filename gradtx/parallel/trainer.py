@@ -211,7 +211,7 @@ def _with_aux(metrics: dict[str, Any], aux: PyTree) -> dict[str, Any]:
 
 def _as_arrays(trees: dict[str, PyTree]) -> dict[str, PyTree]:
     refuse_settings("data_parallel", trees["params"])
-    refuse_model_state("data_parallel", trees["params"])
+    refuse_model_state("data_parallel", trees["params"], "pass it to init as model_state=")
     refuse_objects("data_parallel", trees)
     return {
         name: jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf), tree)

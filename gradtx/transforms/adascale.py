@@ -12,7 +12,7 @@ from gradtx.core.protocol import EmptyState, Scalar, ScalarOrSchedule, Transform
 from gradtx.core.scope import Scope
 from gradtx.core.stage import Pending, Stage, as_stage, as_transform
 from gradtx.transforms.noise import NoiseState, NoiseTracker
-from gradtx.transforms.scaling import scale
+from gradtx.transforms.scaling import first_rate, scale
 
 
 class AdaScaleState(NamedTuple):
@@ -33,6 +33,7 @@ class AdaScaleState(NamedTuple):
 
 class _AdaScale(Stage):
     def __init__(self, rate: ScalarOrSchedule, base_batch: Scalar, tracker: NoiseTracker) -> None:
+        self._name = checks.caller()
         self._rate = rate
         self._base_batch = base_batch
         self._tracker = tracker
@@ -40,12 +41,11 @@ class _AdaScale(Stage):
     def children(self) -> tuple[Stage, ...]:
         return (self._tracker,)
 
-    def _rate_at(self, base_steps: jax.Array) -> jax.Array:
-        return jnp.array(self._rate(base_steps) if callable(self._rate) else self._rate, "float32")
-
     def init(self, scope: Scope) -> AdaScaleState:
         start, gain = jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32)
-        return AdaScaleState(self._tracker.init(scope), start, gain, self._rate_at(start))
+        return AdaScaleState(
+            self._tracker.init(scope), start, gain, first_rate(self._name, self._rate)
+        )
 
     def run(self, flow: Flow, scope: Scope, state: AdaScaleState) -> Pending:
         noise = self._tracker.run(flow, scope, state.noise)()
@@ -54,7 +54,8 @@ class _AdaScale(Stage):
         batch = jnp.maximum(self._tracker.given(flow).batch_size, 1)
         base = jnp.asarray(self._base_batch, jnp.float32)
         gain = divide_or(1, variance / base + signal, variance / batch + signal)
-        rate = gain * self._rate_at(state.base_steps)
+        rate = self._rate(state.base_steps) if callable(self._rate) else self._rate
+        rate = gain * jnp.asarray(rate, jnp.float32)
         as_stage("scale", scale(-rate)).run(flow, scope, EmptyState())
         return lambda: AdaScaleState(noise, state.base_steps + gain, gain, rate)
 

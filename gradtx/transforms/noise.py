@@ -11,6 +11,7 @@ from gradtx.core.numerics import divide_or, increment, zero_count
 from gradtx.core.protocol import Scalar, Transform
 from gradtx.core.scope import Scope
 from gradtx.core.stage import Pending, Stage, as_transform
+from gradtx.core.states import unboxed
 
 
 class GradientNoise(NamedTuple):
@@ -58,7 +59,7 @@ class NoiseState(NamedTuple):
     signal: jax.Array
 
     def reported(self) -> dict[str, jax.Array]:
-        variance, signal = jax.tree.leaves((self.variance, self.signal))  # NNX boxes them
+        variance, signal = unboxed(self.variance), unboxed(self.signal)
         return {
             "noise_scale": _noise_scale(variance, signal),
             "grad_variance": variance,

@@ -111,13 +111,7 @@ def scale_by_learning_rate(
     def init(leaves: Scope) -> ConstantRateState | ScheduledRateState:
         if not callable(rate):
             return ConstantRateState(_reported(rate))
-        first = _reported(rate(zero_count()))
-        if first.shape != () or not (checks.is_traced(first) or 0 <= first < jnp.inf):
-            raise ValueError(
-                f"{name}: learning_rate gives {first} at step 0. "
-                "It must give one finite number, 0 or more: the optimizer adds the minus sign."
-            )
-        return ScheduledRateState(zero_count(), first)
+        return ScheduledRateState(zero_count(), first_rate(name, rate))
 
     def begin(state: Any) -> tuple[Any, dict[str, Any]]:
         now = rate
@@ -127,6 +121,17 @@ def scale_by_learning_rate(
         return state._replace(last_rate=_reported(now)), {"factor": sign * now}
 
     return per_leaf(multiply, init=init, begin=begin)
+
+
+def first_rate(name: str, rate: ScalarOrSchedule) -> jax.Array:
+    """The rate at step 0, which is as much of a schedule as can be checked."""
+    first = _reported(rate(zero_count()) if callable(rate) else rate)
+    if first.shape != () or not (checks.is_traced(first) or 0 <= first < jnp.inf):
+        raise ValueError(
+            f"{name}: learning_rate gives {first} at step 0. "
+            "It must give one finite number, 0 or more: the optimizer adds the minus sign."
+        )
+    return first
 
 
 def _reported(rate: Scalar) -> jax.Array:
