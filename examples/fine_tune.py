@@ -83,7 +83,7 @@ def main() -> None:
         documents = texts.read_documents(args.text or texts.standard_library())
         text = [document.decode("utf-8-sig") for document in documents]
         config, params, tokenizer = gpt2.load(args.model)
-        tokens = np.concatenate([each.ids for each in tokenizer.encode_batch(text)])
+        tokens = np.concatenate([tokenizer.encode(each).ids for each in text])
         rows = tokens[: len(tokens) - len(tokens) % (LENGTH + 1)].reshape(-1, LENGTH + 1)
         batches = list(gradtx.minibatches(rows, args.batch, steps=args.steps, last="drop"))
     except UnicodeDecodeError as error:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 
@@ -16,7 +16,7 @@ FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 class Pretrained(NamedTuple):
     config: dict[str, Any]
     params: dict[str, jax.Array]
-    tokenizer: Tokenizer
+    tokenizer: CompiledTokenizer
 
 
 def load(name: str) -> Pretrained:
@@ -33,7 +33,8 @@ def load(name: str) -> Pretrained:
         # Causal masks, which older files store beside the weights.
         if not key.endswith((".attn.bias", ".attn.masked_bias"))
     }
-    return Pretrained(config, params, Tokenizer.from_file(str(folder / "tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    return Pretrained(config, params, tokenizer)
 
 
 def logits(config: dict[str, Any], params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:

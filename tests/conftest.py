@@ -1,5 +1,14 @@
+import os
+
 import jax
 import pytest
+
+# The suite's time goes into compiling thousands of small programs.
+QUICKER = ["--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__ < (0, 11):
+    # Newer versions lack this code generator, so the run on the newest JAX checks the default one.
+    QUICKER.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *QUICKER])
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)

@@ -77,7 +77,8 @@ def test_damaged_mnist_files(encode, message, tmp_path):
         datasets.mnist_format(tmp_path)
 
 
-def test_the_probes_suggestion_beats_the_unscaled_rate():
+def test_the_probes_suggestion_beats_the_unscaled_rate(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     (output,) = launch("examples.probe", ["--epochs", 15])
     scores = dict(re.findall(r"^(.{12}) batch.* accuracy ([\d.]+)%", output, re.MULTILINE))
     assert float(scores["suggested   "]) > max(90, float(scores["same rate   "]))
