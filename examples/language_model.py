@@ -64,9 +64,7 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
         return jnp.sum(losses * batch["mask"]) / count_tokens(batch)
 
-    tx = gradtx.large_batch_optimizer(
-        args.batch, args.steps, stacked="blocks/*", exclude="*/embedding"
-    )
+    tx = gradtx.large_batch_optimizer(args.batch, args.steps, stacked="blocks/*")
     mesh = jax.sharding.Mesh(jax.devices()[: args.devices], "data")
     microbatches = max(args.microbatches, 2 // mesh.size)  # the noise scale needs two parts
     dp = gradtx.data_parallel(loss_fn, tx, mesh, microbatches, count_tokens, noise_scale=True)

@@ -80,7 +80,7 @@ def muon(
         adam_weight_decay: `λ` for the leaves that Adam moves.
         adam_learning_rate: Their rate; by default `η`.
         muon_weight_dimension_numbers: As `orthogonalise`'s `weight_dimension_numbers`.
-        exclude: Matrices to leave to Adam, such as embeddings.
+        exclude: Matrices to leave to Adam, as is usual for large embeddings.
         stacked: The leaves whose leading axis counts layers or experts.
 
     Examples:

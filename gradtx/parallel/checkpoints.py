@@ -58,11 +58,13 @@ def _sum_of_words(array: Any) -> Any:
 
 def _checksums(arrays: dict[str, Any]) -> dict[str, int]:
     on_devices = jax.jit(_sum_of_words)
-    sums = {
-        name: on_devices(x) if isinstance(x, jax.Array) else _sum_of_words(np.ascontiguousarray(x))
+    # Each is fetched before the next starts: a long queue of sums over CPU devices can deadlock.
+    return {
+        name: int(
+            on_devices(x) if isinstance(x, jax.Array) else _sum_of_words(np.ascontiguousarray(x))
+        )
         for name, x in arrays.items()
     }
-    return {name: int(total) for name, total in sums.items()}
 
 
 @checks.names_errors
