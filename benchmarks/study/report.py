@@ -20,7 +20,7 @@ TITLES = {
     "convnet": "Convolutional net: test accuracy, %",
     "transformer": "Transformer: test loss",
 }
-SHOWN = {"mlp": (78, 91), "convnet": (80, 92), "transformer": (2.7, 1.5)}
+SHOWN = {"mlp": (78, 91), "convnet": (86.5, 93), "transformer": (3.0, 1.5)}
 
 
 class Outcome(NamedTuple):
