@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 from examples import datasets, texts
+from examples.datasets import Data
 
-Data = dict[str, np.ndarray]
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 
