@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
 from gradtx.combinators.chaining import chain
 from gradtx.combinators.masking import partition
 from gradtx.core import checks
@@ -23,7 +21,7 @@ from gradtx.transforms.orthogonalising import (
 from gradtx.transforms.weight_decay import add_decayed_weights
 
 
-def by_kind_of_leaf(
+def _by_kind_of_leaf(
     for_matrices: Transform, for_others: Transform, matrices: MatrixChoice, exclude: Choice
 ) -> Transform:
     """One transform for the matrices that `exclude` does not choose, and one for the rest."""
@@ -31,8 +29,7 @@ def by_kind_of_leaf(
 
     def labels(params: PyTree) -> PyTree:
         scope = Scope.of_params(params)
-        kept = scope.without(excluded, matrices.stacked.stacked_axes(scope.tree, scope.active))
-        found = matrices.of(scope.tree, {i: jnp.shape(scope.params[i]) for i in kept.active})
+        found = matrices.among(scope, excluded)
         return scope.tree_of({i: "muon" if i in found else "adam" for i in scope.active})
 
     return partition({"muon": for_matrices, "adam": for_others}, labels)
@@ -116,5 +113,5 @@ def muon(
         for_matrices.append(for_all.pop())
         for_others.append(descend(checks.rate("adam_learning_rate", adam_learning_rate)))
     matrices = MatrixChoice(numbers, stacked)
-    directions = by_kind_of_leaf(chain(*for_matrices), chain(*for_others), matrices, exclude)
+    directions = _by_kind_of_leaf(chain(*for_matrices), chain(*for_others), matrices, exclude)
     return chain(directions, *for_all, keep_master_weights())

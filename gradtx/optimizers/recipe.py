@@ -3,11 +3,8 @@
 import math
 from typing import Literal
 
-import jax.numpy as jnp
-
 from gradtx.combinators.chaining import chain
 from gradtx.core import checks
-from gradtx.core.matrices import holds_matrices
 from gradtx.core.protocol import PyTree, Scalar, ScalarOrSchedule, Schedule, Transform
 from gradtx.core.scope import Scope
 from gradtx.core.selection import Choice, Selection
@@ -16,6 +13,7 @@ from gradtx.optimizers.orthogonal import muon
 from gradtx.schedules.joining import with_warmup
 from gradtx.schedules.polynomial import linear_schedule
 from gradtx.transforms.clipping import clip_by_global_norm
+from gradtx.transforms.orthogonalising import MatrixChoice
 
 # The formulas were not tried on shorter runs, and would soon give a decay that erases the weights.
 _SHORTEST = 25
@@ -41,19 +39,14 @@ def _trapezoid(peak: Scalar, total: int, warmup: int | None, decay: int | None) 
 def _all_but_matrices(exclude: Choice, stacked: Choice) -> Choice:
     """The leaves that take Adam's steps, with no decay."""
     excluded = Selection.of("exclude", exclude, default=False)
-    layers = Selection.of("stacked", stacked, default=False)
+    matrices = MatrixChoice(None, stacked)
 
     def choose(params: PyTree) -> PyTree:
         scope = Scope.of_params(params)
-        axes = layers.stacked_axes(scope.tree, scope.active)
-        matrices = {
-            index
-            for index in scope.without(excluded, axes).active
-            if holds_matrices(jnp.shape(scope.params[index]), axes[index])
-            # Flax's attention has biases of rank 2.
-            and scope.tree.keys[index][-1:] not in (("bias",), ("scale",))
-        }
-        return scope.tree_of({index: index not in matrices for index in scope.active})
+        # Flax's attention has biases of rank 2.
+        named = {i for i in scope.active if scope.tree.keys[i][-1:] in (("bias",), ("scale",))}
+        found = matrices.among(scope, excluded) - named
+        return scope.tree_of({index: index not in found for index in scope.active})
 
     return choose
 

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core import checks
-from gradtx.core.flow import Flow
+from gradtx.core.flow import Flow, Task
+from gradtx.core.leaf import Call, Operands
 from gradtx.core.numerics import divide_or
-from gradtx.core.protocol import EmptyState, Scalar, ScalarOrSchedule, Transform
+from gradtx.core.protocol import Scalar, ScalarOrSchedule, Transform
 from gradtx.core.scope import Scope
-from gradtx.core.stage import Pending, Stage, as_stage, as_transform
+from gradtx.core.stage import Pending, Stage, as_transform
 from gradtx.transforms.noise import NoiseState, NoiseTracker
-from gradtx.transforms.scaling import first_rate, scale
+from gradtx.transforms.scaling import first_rate, multiply
 
 
 class AdaScaleState(NamedTuple):
@@ -56,7 +57,8 @@ class _AdaScale(Stage):
         gain = divide_or(1, variance / base + signal, variance / batch + signal)
         rate = self._rate(state.base_steps) if callable(self._rate) else self._rate
         rate = gain * jnp.asarray(rate, jnp.float32)
-        as_stage("scale", scale(-rate)).run(flow, scope, EmptyState())
+        for index in scope.active:
+            flow.queue(index, Task(Call(multiply), Operands({"factor": -rate}, {}), {}))
         return lambda: AdaScaleState(noise, state.base_steps + gain, gain, rate)
 
 

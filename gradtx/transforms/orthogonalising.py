@@ -98,12 +98,12 @@ class MatrixChoice:
     def __init__(self, dimension_numbers: Any, stacked: Choice) -> None:
         self._subject = f"{checks.caller()}: the dimension numbers"
         self._numbers = dimension_numbers
-        self.stacked = Selection.of("stacked", stacked, default=False)
+        self._stacked = Selection.of("stacked", stacked, default=False)
 
     def of(self, tree: FlatTree, shapes: dict[int, tuple[int, ...]]) -> dict[int, MatrixAxes]:
         """The axes of those leaves, among the ones with these whole `shapes`, that hold any."""
         if self._numbers is None:
-            layers = self.stacked.stacked_axes(tree, list(shapes))
+            layers = self._stacked.stacked_axes(tree, list(shapes))
             return {
                 index: MatrixAxes.of_layer(shape, layers[index])
                 for index, shape in shapes.items()
@@ -120,6 +120,11 @@ class MatrixChoice:
                     )
                 found[index] = axes
         return found
+
+    def among(self, scope: Scope, excluded: Selection) -> set[int]:
+        """The positions of the parameters that hold matrices, apart from the `excluded` ones."""
+        kept = scope.without(excluded, self._stacked.stacked_axes(scope.tree, scope.active))
+        return set(self.of(scope.tree, {i: jnp.shape(scope.params[i]) for i in kept.active}))
 
     def _given(self, params: PyTree) -> PyTree:
         def is_entry(node: Any) -> bool:
