@@ -1,39 +1,43 @@
 """JAX optimizers for large-batch, data-parallel training."""
 
 from gradtx import plot
+from gradtx.checkpoint.migration import adopt_state
+from gradtx.checkpoint.store import restore, save
 from gradtx.combinators.accumulation import accumulate
-from gradtx.combinators.applying import apply_updates
-from gradtx.combinators.chaining import chain, freeze
-from gradtx.combinators.counting import count_examples
-from gradtx.combinators.masking import masked, partition
-from gradtx.combinators.narrowing import narrow_moments
-from gradtx.combinators.skipping import skip_nonfinite
-from gradtx.core.leaf import Leaf
-from gradtx.core.norms import global_norm
-from gradtx.core.paths import leaf_paths
-from gradtx.core.rule import per_leaf
-from gradtx.core.selection import vectors
-from gradtx.instruments.curvature import max_stable_learning_rate, sharpness
-from gradtx.instruments.growth import grow_by_noise, grow_by_schedule
-from gradtx.instruments.layers import layer_report
-from gradtx.instruments.metrics import metrics
-from gradtx.instruments.noise import gradient_noise
-from gradtx.instruments.rescaling import rescale
-from gradtx.instruments.surroundings import keskar_sharpness, loss_slice
+from gradtx.combinators.bad_steps import skip_nonfinite
+from gradtx.combinators.chain import chain, freeze
+from gradtx.combinators.example_count import count_examples
+from gradtx.combinators.masks import masked, partition
+from gradtx.data import growing_minibatches, minibatches
+from gradtx.diagnostics.batch_growth import grow_by_noise, grow_by_schedule
+from gradtx.diagnostics.curvature import max_stable_learning_rate, sharpness
+from gradtx.diagnostics.layer_report import layer_report
+from gradtx.diagnostics.loss_landscape import keskar_sharpness, loss_slice
+from gradtx.diagnostics.noise_scale import gradient_noise
+from gradtx.diagnostics.scaling_rules import rescale
+from gradtx.engine.leaf import Leaf
+from gradtx.engine.metrics import metrics
+from gradtx.engine.rule import per_leaf
+from gradtx.optimizers.adagrad import scale_by_rss
+from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.adaptive import adagrad, adam, adamw, rmsprop
-from gradtx.optimizers.descent import adascale, nesterov, sgd
+from gradtx.optimizers.adascale import scale_by_adascale
+from gradtx.optimizers.clipping import clip, clip_by_global_norm
+from gradtx.optimizers.gradient_noise import GradientNoise, track_noise
 from gradtx.optimizers.layerwise import lamb, lars
-from gradtx.optimizers.orthogonal import muon
+from gradtx.optimizers.learning_rate import scale, scale_by_learning_rate, scale_by_schedule
+from gradtx.optimizers.momentum import ema, trace
+from gradtx.optimizers.muon import muon
+from gradtx.optimizers.nesterov import nesterov_weights
+from gradtx.optimizers.newton_schulz import orthogonalise
 from gradtx.optimizers.recipe import large_batch_optimizer
-from gradtx.parallel.adoption import adopt_state
-from gradtx.parallel.batches import growing_minibatches, minibatches
-from gradtx.parallel.checkpoints import restore, save
-from gradtx.parallel.gradients import value_and_grad
-from gradtx.parallel.loss_scaling import LossScaling
-from gradtx.parallel.replication import replicate, split_batch, unreplicate
-from gradtx.parallel.sharded_optimizer import shard_optimizer, state_specs
-from gradtx.parallel.train_state import TrainState
-from gradtx.parallel.trainer import DataParallel, data_parallel
+from gradtx.optimizers.rmsprop import scale_by_rms
+from gradtx.optimizers.sgd import adascale, nesterov, sgd
+from gradtx.optimizers.trust_ratio import scale_by_trust_ratio
+from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.precision.loss_scaling import LossScaling
+from gradtx.precision.master_weights import keep_master_weights
+from gradtx.precision.storage import narrow_moments
 from gradtx.schedules.cosine import cosine_decay_schedule, warmup_cosine_decay_schedule
 from gradtx.schedules.cyclic import cosine_onecycle_schedule, cyclic_schedule, sgdr_schedule
 from gradtx.schedules.exponential import (
@@ -41,26 +45,22 @@ from gradtx.schedules.exponential import (
     piecewise_constant_schedule,
     step_decay_schedule,
 )
-from gradtx.schedules.joining import join_schedules, warmup_constant_schedule, with_warmup
 from gradtx.schedules.polynomial import (
     constant_schedule,
     inverse_power_schedule,
     linear_schedule,
     polynomial_schedule,
 )
-from gradtx.transforms.adagrad import scale_by_rss
-from gradtx.transforms.adam import scale_by_adam
-from gradtx.transforms.adascale import scale_by_adascale
-from gradtx.transforms.clipping import clip, clip_by_global_norm
-from gradtx.transforms.look_ahead import nesterov_weights
-from gradtx.transforms.master_weights import keep_master_weights
-from gradtx.transforms.momentum import ema, trace
-from gradtx.transforms.noise import GradientNoise, track_noise
-from gradtx.transforms.orthogonalising import orthogonalise
-from gradtx.transforms.rms import scale_by_rms
-from gradtx.transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
-from gradtx.transforms.trust_ratio import scale_by_trust_ratio
-from gradtx.transforms.weight_decay import add_decayed_weights
+from gradtx.schedules.warmup import join_schedules, warmup_constant_schedule, with_warmup
+from gradtx.sharding.zero import shard_optimizer, state_specs
+from gradtx.train.data_parallel import DataParallel, data_parallel
+from gradtx.train.pmap import replicate, split_batch, unreplicate
+from gradtx.train.state import TrainState
+from gradtx.train.value_and_grad import value_and_grad
+from gradtx.tree.norms import global_norm
+from gradtx.tree.paths import leaf_paths
+from gradtx.tree.selection import vectors
+from gradtx.tree.updates import apply_updates
 
 __all__ = [
     "DataParallel",

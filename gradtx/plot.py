@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx.core import checks
-from gradtx.core.dtypes import as_float
-from gradtx.core.extras import import_extra
-from gradtx.core.protocol import Schedule
-from gradtx.instruments.layers import LayerReport
-from gradtx.instruments.surroundings import LossSlice
+from gradtx.base import checks
+from gradtx.base.dtypes import as_float
+from gradtx.base.extras import import_extra
+from gradtx.base.protocol import Schedule
+from gradtx.diagnostics.layer_report import LayerReport
+from gradtx.diagnostics.loss_landscape import LossSlice
 
 __all__ = ["layer_ratios", "loss_slices", "noise_scale", "schedules"]
 

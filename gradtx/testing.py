@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core import checks
-from gradtx.core.dtypes import is_trainable, widen_tree
-from gradtx.core.extras import import_extra
-from gradtx.core.protocol import AnyTransform, PyTree
-from gradtx.core.stage import as_stage
-from gradtx.parallel.objective import is_key
-from gradtx.parallel.sharded_optimizer import shard_optimizer
+from gradtx.base import checks
+from gradtx.base.dtypes import is_trainable, widen_tree
+from gradtx.base.extras import import_extra
+from gradtx.base.protocol import AnyTransform, PyTree
+from gradtx.engine.stage import as_stage
+from gradtx.sharding.zero import shard_optimizer
+from gradtx.train.objective import is_key
 
 chex = import_extra("chex", "testing")
 

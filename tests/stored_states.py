@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradtx
-from gradtx.parallel.checkpoints import FORMAT_VERSION
+from gradtx.checkpoint.store import FORMAT_VERSION
 from tests.catalogue import NOISE, with_keywords
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -155,13 +155,13 @@ def test_ones_own_loop_equals_one_device(mode):
 def test_no_device_repeats_anothers_matrix(shard, monkeypatch):
     params = random_tree(0, {"blocks": (4, 4, 4), "others": [(4, 8), (8, 12), (4, 12), (4, 16)]})
     done = []
-    divisor = gradtx.transforms.orthogonalising._divisor
+    divisor = gradtx.optimizers.newton_schulz._divisor
 
     def counted(x, *arguments):
         jax.debug.callback(lambda d: done.extend([int(d)] * len(x)), jax.lax.axis_index("data"))
         return divisor(x, *arguments)
 
-    monkeypatch.setattr(gradtx.transforms.orthogonalising, "_divisor", counted)
+    monkeypatch.setattr(gradtx.optimizers.newton_schulz, "_divisor", counted)
     tx = gradtx.muon(0.1, stacked="blocks")
     if shard == "shard_optimizer":
         split = gradtx.shard_optimizer(tx, "data")

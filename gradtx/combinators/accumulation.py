@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.base import checks
+from gradtx.base.numerics import increment, weighted, zero_count
+from gradtx.base.protocol import AnyTransform, PyTree, Transform
 from gradtx.combinators.conditional import run_if
-from gradtx.core import checks
-from gradtx.core.flow import Flow
-from gradtx.core.numerics import increment, weighted, zero_count
-from gradtx.core.paths import FlatTree
-from gradtx.core.protocol import AnyTransform, PyTree, Transform
-from gradtx.core.rule import moment_at
-from gradtx.core.scope import Scope
-from gradtx.core.stage import Pending, Stage, as_stage, as_transform
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule import moment_at
+from gradtx.engine.scope import Scope
+from gradtx.engine.stage import Pending, Stage, as_stage, as_transform
+from gradtx.tree.paths import FlatTree
 
 
 class AccumulateState(NamedTuple):

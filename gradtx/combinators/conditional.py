@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.checks import is_traced
-from gradtx.core.dtypes import typed_like
-from gradtx.core.flow import Flow
-from gradtx.core.layout import as_varying
-from gradtx.core.scope import Scope
-from gradtx.core.stage import Stage
+from gradtx.base.checks import is_traced
+from gradtx.base.dtypes import typed_like
+from gradtx.engine.flow import Flow
+from gradtx.engine.scope import Scope
+from gradtx.engine.stage import Stage
+from gradtx.tree.shards import as_varying
 
 
 def run_if(

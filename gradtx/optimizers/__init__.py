@@ -1,1 +1,1 @@
-"""Ready-made optimizers: short chains, and nothing else."""
+"""One family a file, with the transform beside its ready-made optimizer."""

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from gradtx.combinators.chaining import chain
-from gradtx.core import checks
-from gradtx.core.protocol import Scalar, ScalarOrSchedule, Transform
-from gradtx.core.selection import Choice
-from gradtx.optimizers.descent import descend, optional_momentum
-from gradtx.transforms.adagrad import scale_by_rss
-from gradtx.transforms.adam import scale_by_adam
-from gradtx.transforms.master_weights import keep_master_weights
-from gradtx.transforms.rms import scale_by_rms
-from gradtx.transforms.weight_decay import add_decayed_weights
+from gradtx.base import checks
+from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
+from gradtx.combinators.chain import chain
+from gradtx.optimizers.adagrad import scale_by_rss
+from gradtx.optimizers.adam import scale_by_adam
+from gradtx.optimizers.rmsprop import scale_by_rms
+from gradtx.optimizers.sgd import descend, optional_momentum
+from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.precision.master_weights import keep_master_weights
+from gradtx.tree.selection import Choice
 
 
 @checks.names_errors

@@ -2,16 +2,16 @@
 
 from typing import Literal
 
-from gradtx.combinators.chaining import chain
-from gradtx.core import checks
-from gradtx.core.protocol import Scalar, ScalarOrSchedule, Transform
-from gradtx.core.selection import Choice, Selection
-from gradtx.optimizers.descent import descend, optional_momentum
-from gradtx.transforms.adam import scale_by_adam
-from gradtx.transforms.clipping import clip_by_global_norm
-from gradtx.transforms.master_weights import keep_master_weights
-from gradtx.transforms.trust_ratio import scale_by_trust_ratio
-from gradtx.transforms.weight_decay import add_decayed_weights
+from gradtx.base import checks
+from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
+from gradtx.combinators.chain import chain
+from gradtx.optimizers.adam import scale_by_adam
+from gradtx.optimizers.clipping import clip_by_global_norm
+from gradtx.optimizers.sgd import descend, optional_momentum
+from gradtx.optimizers.trust_ratio import scale_by_trust_ratio
+from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.precision.master_weights import keep_master_weights
+from gradtx.tree.selection import Choice, Selection
 
 
 @checks.names_errors

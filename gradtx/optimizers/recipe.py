@@ -3,17 +3,17 @@
 import math
 from typing import Literal
 
-from gradtx.combinators.chaining import chain
-from gradtx.core import checks
-from gradtx.core.protocol import PyTree, Scalar, ScalarOrSchedule, Schedule, Transform
-from gradtx.core.scope import Scope
-from gradtx.core.selection import Choice, Selection
+from gradtx.base import checks
+from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Schedule, Transform
+from gradtx.combinators.chain import chain
+from gradtx.engine.scope import Scope
 from gradtx.optimizers.adaptive import adamw
-from gradtx.optimizers.orthogonal import muon
-from gradtx.schedules.joining import with_warmup
+from gradtx.optimizers.clipping import clip_by_global_norm
+from gradtx.optimizers.muon import muon
+from gradtx.optimizers.newton_schulz import MatrixChoice
 from gradtx.schedules.polynomial import linear_schedule
-from gradtx.transforms.clipping import clip_by_global_norm
-from gradtx.transforms.orthogonalising import MatrixChoice
+from gradtx.schedules.warmup import with_warmup
+from gradtx.tree.selection import Choice, Selection
 
 # The formulas were not tried on shorter runs, and would soon give a decay that erases the weights.
 _SHORTEST = 25

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx.core import checks
-from gradtx.core.dtypes import as_float
-from gradtx.core.protocol import Scalar, Schedule
-from gradtx.schedules.joining import with_warmup
+from gradtx.base import checks
+from gradtx.base.dtypes import as_float
+from gradtx.base.protocol import Scalar, Schedule
 from gradtx.schedules.polynomial import progress
+from gradtx.schedules.warmup import with_warmup
 
 
 def cosine_between(start: Scalar, end: Scalar, steps: Scalar, exponent: Scalar = 1) -> Schedule:

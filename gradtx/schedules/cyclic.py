@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.core import checks
-from gradtx.core.dtypes import as_float
-from gradtx.core.protocol import Scalar, Schedule
+from gradtx.base import checks
+from gradtx.base.dtypes import as_float
+from gradtx.base.protocol import Scalar, Schedule
 from gradtx.schedules.cosine import cosine_between, warmup_cosine_decay_schedule
-from gradtx.schedules.joining import join_schedules
+from gradtx.schedules.warmup import join_schedules
 
 
 @checks.names_errors

@@ -1,0 +1,1 @@
+"""What every part uses: the protocol, dtypes, argument checks and numerics."""

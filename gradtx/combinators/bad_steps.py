@@ -1,0 +1,122 @@
+"""Leaving out steps whose gradient would do lasting harm."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import checks
+from gradtx.base.numerics import increment, zero_count
+from gradtx.base.protocol import AnyTransform, Scalar, Transform
+from gradtx.combinators.conditional import run_if
+from gradtx.engine.flow import Flow
+from gradtx.engine.scope import Scope
+from gradtx.engine.stage import Pending, Stage, as_stage, as_transform
+from gradtx.tree.norms import norm_of_leaves
+from gradtx.tree.shards import as_varying
+
+# The typical norm is an average over about this many steps, and no spike is judged before them.
+_MEMORY = 10
+
+
+class SkipCountState(NamedTuple):
+    """`typical_norm` is a moving average of the `finite_steps` finite norms so far."""
+
+    skipped: jax.Array
+    skipped_in_a_row: jax.Array
+    finite_steps: jax.Array
+    typical_norm: jax.Array
+
+    def reported(self) -> dict[str, jax.Array]:
+        return {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
+
+
+class SkipState(NamedTuple):
+    skips: SkipCountState
+    inner_state: Any
+
+
+def no_skips() -> SkipCountState:
+    return SkipCountState(zero_count(), zero_count(), zero_count(), jnp.zeros((), jnp.float32))
+
+
+def checked_spike_factor(spike_factor: Scalar | None) -> Scalar | None:
+    if spike_factor is None:
+        return None
+    spike_factor = checks.positive("spike_factor", spike_factor)
+    checks.require(spike_factor > 1, f"spike_factor must be above 1, not {spike_factor}.")
+    return spike_factor
+
+
+def judge(
+    skips: SkipCountState, norm: jax.Array, spike_factor: Scalar | None
+) -> tuple[jax.Array, SkipCountState]:
+    """Whether to take a step with this gradient norm, and the counts after that decision."""
+    good = finite = jnp.isfinite(norm)
+    norm = jnp.minimum(norm, float(jnp.finfo(jnp.float32).max)).astype(jnp.float32)
+    if spike_factor is not None:
+        known = (skips.finite_steps >= _MEMORY) & (skips.typical_norm > 0)
+        ceiling = jnp.asarray(spike_factor, jnp.float32) * skips.typical_norm
+        good &= ~known | (norm <= ceiling)
+        # A spike still raises the average a little, so that a lasting rise is soon accepted.
+        norm = jnp.where(good, norm, ceiling)
+    steps = jnp.where(finite, increment(skips.finite_steps), skips.finite_steps)
+    share = 1 / jnp.clip(steps, 1, _MEMORY).astype(jnp.float32)
+    return good, SkipCountState(
+        skipped=jnp.where(good, skips.skipped, increment(skips.skipped)),
+        skipped_in_a_row=jnp.where(good, 0, increment(skips.skipped_in_a_row)),
+        finite_steps=steps,
+        typical_norm=skips.typical_norm + jnp.where(finite, share * (norm - skips.typical_norm), 0),
+    )
+
+
+class _SkipNonfinite(Stage):
+    def __init__(self, inner: Stage, spike_factor: Scalar | None) -> None:
+        self._inner = inner
+        self._spike_factor = spike_factor
+
+    def children(self) -> tuple[Stage, ...]:
+        return (self._inner,)
+
+    def init(self, scope: Scope) -> SkipState:
+        return SkipState(no_skips(), self._inner.init(scope))
+
+    def run(self, flow: Flow, scope: Scope, state: SkipState) -> Pending:
+        grads = flow.values(scope)
+        if "weight" in flow.keywords:
+            # A call with only padding has the gradient 0/0. It is not bad, and `accumulate` inside
+            # must still count it, or its windows would slip.
+            empty = jnp.asarray(flow.keywords["weight"]) == 0
+            grads = {index: jnp.where(empty, 0, grad) for index, grad in grads.items()}
+        trained = self.trained(scope)
+        judged = [grads[index] for index in trained.active]
+        norm = norm_of_leaves(judged, flow.axes(trained), may_overflow=True)
+        if mapped := jax.sharding.get_abstract_mesh().manual_axes:
+            # Devices may hold different pieces of the gradient, and must all decide alike.
+            norm = jax.lax.stop_gradient(jnp.where(jnp.isnan(norm), jnp.inf, norm))
+            norm = jax.lax.pmax(as_varying(norm, mapped), mapped)
+        good, skips = judge(state.skips, norm, self._spike_factor)
+        inner = run_if(good, self._inner, flow, scope, state.inner_state, lambda: flow.fork(grads))
+        return lambda: SkipState(skips, inner)
+
+
+@checks.names_errors
+def skip_nonfinite(tx: AnyTransform, *, spike_factor: Scalar | None = None) -> Transform:
+    """Skip each step whose gradient is NaN, infinite or too large to square.
+
+    A skipped step gives zero updates and leaves the state of `tx` as it was, however many come in
+    a row. `metrics` reports `skipped` and `skipped_in_a_row`. Inside `pmap` or `shard_map`, all
+    devices skip if one does. `data_parallel` does this by itself.
+
+    Args:
+        tx: Any transform.
+        spike_factor: If given, also skip a step whose gradient norm is more than this many times
+            the average of the last ten or so. A lasting rise is accepted after a few steps.
+
+    Examples:
+        >>> tx = gradtx.skip_nonfinite(gradtx.adam(0.1))
+        >>> updates, state = tx.update(jnp.nan, tx.init(0.0))
+        >>> float(updates), int(gradtx.metrics(state)["skipped"])
+        (0.0, 1)
+    """
+    return as_transform(_SkipNonfinite(as_stage("tx", tx), checked_spike_factor(spike_factor)))

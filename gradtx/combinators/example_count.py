@@ -1,0 +1,74 @@
+"""Hyperparameters that follow the examples or tokens seen, and not the steps."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import checks
+from gradtx.base.protocol import AnyTransform, Transform
+from gradtx.engine.flow import Flow
+from gradtx.engine.scope import Scope
+from gradtx.engine.stage import Pending, Stage, as_stage, as_transform
+
+
+class CountExamplesState(NamedTuple):
+    """`excess` is what rounding has added to `examples`, so that trillions still add up."""
+
+    examples: jax.Array
+    excess: jax.Array
+    inner_state: Any
+
+    def reported(self) -> dict[str, jax.Array]:
+        return {"examples": self.examples}
+
+
+class _CountExamples(Stage):
+    def __init__(self, build: Callable[[jax.Array], AnyTransform]) -> None:
+        self._build = build
+        self._first = self._inner(jnp.zeros((), jnp.float32))
+
+    def _inner(self, examples: jax.Array) -> Stage:
+        return as_stage("the result of build", self._build(examples))
+
+    def children(self) -> tuple[Stage, ...]:
+        return (self._first,)
+
+    def init(self, scope: Scope) -> CountExamplesState:
+        zeros = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32)
+        return CountExamplesState(*zeros, self._first.init(scope))
+
+    def run(self, flow: Flow, scope: Scope, state: CountExamplesState) -> Pending:
+        weight = flow.weight("count_examples")
+        if weight is None:
+            raise TypeError(
+                "count_examples: needs the size of each batch. Call update(..., weight=n) with "
+                "its rows or tokens over all devices, as data_parallel does."
+            )
+        pending = self._inner(state.examples).run(flow, scope, state.inner_state)
+        added = weight - state.excess
+        examples = state.examples + added
+        return lambda: CountExamplesState(examples, examples - state.examples - added, pending())
+
+
+@checks.names_errors
+def count_examples(build: Callable[[jax.Array], AnyTransform]) -> Transform:
+    """Set any hyperparameter by the examples or tokens seen, so that it survives a change of batch.
+
+    `update` takes the batch's size as the keyword `weight`. `data_parallel` passes the rows, or
+    the tokens if its `weight_fn` counts those. `metrics` reports the total as `examples`.
+
+    Args:
+        build: `build(seen)` returns the transform, gradtx's or Optax's, for the step that follows
+            `seen` examples. `seen` is a float32 scalar, traced under `jit`.
+
+    Examples:
+        >>> rate = gradtx.linear_schedule(1.0, 0.0, transition_steps=1000)
+        >>> tx = gradtx.count_examples(lambda seen: gradtx.sgd(rate(seen)))
+        >>> _, state = tx.update(1.0, tx.init(0.0), weight=250)
+        >>> float(tx.update(1.0, state, weight=500)[0])
+        -0.75
+    """
+    checks.function("build", build)
+    return as_transform(_CountExamples(build))

@@ -1,1 +1,0 @@
-"""The protocol, per-leaf rules, and the code that lifts rules to trees."""

@@ -1,0 +1,124 @@
+"""A report of each layer's norms."""
+
+import html
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from gradtx.base import checks
+from gradtx.base.protocol import PyTree
+from gradtx.engine.flow import Flow
+from gradtx.tree.norms import sum_of_squares
+from gradtx.tree.selection import Choice, Selection
+
+_HEADER = ["layer", "‖w‖", "‖g‖", "‖w‖/‖g‖", ""]
+
+
+class LayerReport(list[dict[str, Any]]):
+    """A list with a dict for each layer, which prints as a table.
+
+    The keys are `name`, `path`, `layer` (the indices along a stacked leaf's leading axes),
+    `weight_norm`, `grad_norm`, `ratio` and `limiting`.
+    """
+
+    @property
+    def limiting(self) -> dict[str, Any] | None:
+        """The row of the layer that limits the rate, or None if none has a ratio."""
+        return next((row for row in self if row["limiting"]), None)
+
+    def _cells(self) -> list[list[str]]:
+        return [
+            [
+                row["name"] if row["name"].isprintable() else repr(row["name"]),
+                *(f"{row[key]:.3g}" for key in ("weight_norm", "grad_norm", "ratio")),
+                "← limits the rate" if row["limiting"] else "",
+            ]
+            for row in self
+        ]
+
+    def __repr__(self) -> str:
+        lines = [_HEADER, *self._cells()]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join(map(format, line, map("{}{}".format, "<>>><", widths))).rstrip()
+            for line in lines
+        )
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, name: str, others: list[str]) -> str:
+            cells = "".join(f"<{tag}>{cell}</{tag}>" for cell in others)
+            return f'<tr><{tag} style="text-align: left">{name}</{tag}>{cells}</tr>'
+
+        # Notebooks typeset what stands between dollar signs, except inside <code>.
+        body = "".join(
+            line("td", f"<code>{html.escape(name)}</code>", rest) for name, *rest in self._cells()
+        )
+        head = line("th", _HEADER[0], _HEADER[1:])
+        return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+
+
+def _norms(array: jax.Array, stacked_axes: int) -> np.ndarray:
+    norms: Any = jnp.sqrt(sum_of_squares(array, stacked_axes))
+    if not norms.is_fully_addressable:
+        norms = multihost_utils.process_allgather(norms, tiled=True)
+    return np.asarray(norms)
+
+
+def _row(path: str, layer: tuple[int, ...], weight_norm: float, grad_norm: float) -> dict[str, Any]:
+    return {
+        "name": f"{path}{list(layer) or ''}",
+        "path": path,
+        "layer": list(layer),
+        "weight_norm": weight_norm,
+        "grad_norm": grad_norm,
+        "ratio": weight_norm / grad_norm if grad_norm else math.inf,
+        "limiting": False,
+    }
+
+
+@checks.names_errors
+def layer_report(
+    params: PyTree, grads: PyTree, *, stacked: Choice = None, exclude: Choice = None
+) -> LayerReport:
+    """Each layer's `‖w‖`, `‖g‖` and their ratio. Call it outside `jit`.
+
+    An SGD step at the rate `‖w‖/‖g‖` is as large as the layer, so the least ratio limits the rate.
+    A layer with a norm of 0 is never marked as that one. One that is not finite always is.
+
+    Args:
+        params: The parameters.
+        grads: Their gradient.
+        stacked: The leaves whose leading axis counts layers, each with a row of its own.
+        exclude: Leaves to leave out, such as `gradtx.vectors`: a bias that started at zero has a
+            small ratio, and seldom matters.
+
+    Examples:
+        >>> gradtx.layer_report({"a": 3.0, "b": 8.0}, {"a": 2.0, "b": 0.5})
+        layer  ‖w‖  ‖g‖  ‖w‖/‖g‖
+        a        3    2      1.5  ← limits the rate
+        b        8  0.5       16
+    """
+    checks.require(params is not None, "params is None. Call layer_report(params, grads).")
+    checks.require(
+        not checks.is_traced(*jax.tree.leaves((params, grads))),
+        "it cannot run under jit. Return the gradient from the jitted function, and call it there.",
+    )
+    flow = Flow("layer_report", grads, params, {})
+    axes = Selection.of("stacked", stacked, default=False).stacked_axes(
+        flow.tree, flow.scope.active
+    )
+    scope = flow.scope.without(Selection.of("exclude", exclude, default=False), axes)
+    report = LayerReport()
+    for index, grad in flow.values(scope).items():
+        w, g = _norms(flow.params[index], axes[index]), _norms(grad, axes[index])
+        path = flow.tree.paths[index]
+        report += [_row(path, at, float(w[at]), float(g[at])) for at in np.ndindex(w.shape)]
+    broken = [row for row in report if not math.isfinite(row["weight_norm"] + row["grad_norm"])]
+    moving = [row for row in report if row["weight_norm"] and row["grad_norm"]]
+    for row in (broken or sorted(moving, key=lambda row: row["ratio"]))[:1]:
+        row["limiting"] = True
+    return report

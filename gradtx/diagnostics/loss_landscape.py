@@ -1,0 +1,132 @@
+"""The loss around a solution: its worst value nearby, and its values along a line."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from gradtx.base import checks
+from gradtx.base.protocol import PyTree
+from gradtx.diagnostics.probe import Landscape, Weights, random_like
+from gradtx.tree.paths import leaf_paths
+
+
+@checks.names_errors
+def keskar_sharpness(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree,
+    *,
+    epsilon: float = 5e-4,
+    iterations: int = 10,
+    microbatches: int = 1,
+    weight_fn: Callable[[PyTree], Any] | None = None,
+    mesh: Mesh | None = None,
+    axis_name: Any = "data",
+    seed: int = 0,
+) -> float:
+    """Keskar's measure: `100·(max f(w + z) − f(w)) / (1 + f(w))` over `|zᵢ| ≤ ε(|wᵢ| + 1)`.
+
+    The maximum is sought by projected ascent, so the result is a lower bound. The other arguments
+    are those of `sharpness`.
+
+    Args:
+        epsilon: `ε`, the size of the box. A model that computes in bfloat16 cannot resolve the
+            default, so pass its float32 form.
+        iterations: The steps of ascent.
+
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
+        >>> round(gradtx.keskar_sharpness(loss_fn, 1.0, np.ones(4), epsilon=0.1), 3)
+        4.0
+    """
+    epsilon, seed = checks.positive("epsilon", epsilon), checks.count("seed", seed, 0)
+    iterations = checks.count("iterations", iterations)
+    landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
+    checks.require(not any(map(jnp.iscomplexobj, landscape.weights)), "params must be real.")
+    measure = landscape.value_and_grad(microbatches)
+
+    @landscape.compiled
+    def climb(
+        weights: Weights, batch: PyTree, place: Weights, uphill: Weights, stride: float
+    ) -> Any:
+        """`place` is in units of the box, from −1 to 1."""
+        place = [jnp.clip(z + stride * up, -1, 1) for z, up in zip(place, uphill, strict=True)]
+        moved = [w + epsilon * (jnp.abs(w) + 1) * z for w, z in zip(weights, place, strict=True)]
+        loss, grads = measure(moved, batch)
+        # At an exact minimum the gradient points nowhere.
+        pairs = zip(grads, random_like(weights, seed), strict=True)
+        return loss, place, [jnp.sign(jnp.where(grad == 0, draw, grad)) for grad, draw in pairs]
+
+    centre = landscape.compiled(lambda weights, _: list(map(jnp.zeros_like, weights)))()
+    start, place, uphill = climb(centre, centre, 0.0)
+    checks.require(
+        math.isfinite(start) and start > -1, f"the loss must be finite and above −1, not {start}."
+    )
+    highest, stride = float(start), 2.0
+    for _ in range(iterations):
+        loss, *reached = climb(place, uphill, stride)
+        if loss > highest:
+            highest, (place, uphill) = float(loss), reached
+        else:
+            stride /= 4
+    return 100 * (highest - float(start)) / (1 + float(start))
+
+
+class LossSlice(NamedTuple):
+    """The loss at each position along a line, where 0 is its start and 1 its end."""
+
+    positions: np.ndarray
+    losses: np.ndarray
+
+
+@checks.names_errors
+def loss_slice(
+    loss_fn: Callable[..., Any],
+    start: PyTree,
+    end: PyTree,
+    batch: PyTree,
+    *,
+    positions: Any = None,
+    microbatches: int = 1,
+    weight_fn: Callable[[PyTree], Any] | None = None,
+    mesh: Mesh | None = None,
+    axis_name: Any = "data",
+) -> LossSlice:
+    """The loss at `(1 − α)·start + α·end`. The other arguments are those of `sharpness`.
+
+    Args:
+        start: The parameters at `α = 0`.
+        end: Those at `α = 1`.
+        positions: The values of `α`; by default 31 from −1 to 2.
+
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
+        >>> gradtx.loss_slice(loss_fn, 0.0, 2.0, np.ones(4), positions=[0, 0.5, 1]).losses.tolist()
+        [1.0, 0.0, 1.0]
+    """
+    positions = np.linspace(-1, 2, 31) if positions is None else np.asarray(positions, float)
+    checks.require(positions.ndim == 1, "positions must be a list of numbers, such as [0, 0.5, 1].")
+    first, last = (
+        dict(zip(leaf_paths(tree), map(np.shape, jax.tree.leaves(tree)), strict=True))
+        for tree in (start, end)
+    )
+    for path in first | last:
+        checks.require(
+            first.get(path) == last.get(path),
+            f'"{path}" has shape {first.get(path)} in start but {last.get(path)} in end. '
+            "Pass two sets of parameters of one model.",
+        )
+    landscape = Landscape(loss_fn, start, batch, weight_fn, mesh, axis_name)
+    measure, ends = landscape.value_and_grad(microbatches), landscape.weights_of(end)
+
+    @landscape.compiled
+    def loss_at(starts: Weights, batch: PyTree, ends: Weights, alpha: float) -> jax.Array:
+        pairs = zip(starts, ends, strict=True)
+        return measure([(1 - alpha) * a + alpha * b.astype(a.dtype) for a, b in pairs], batch)[0]
+
+    return LossSlice(positions, np.array([float(loss_at(ends, float(at))) for at in positions]))

@@ -1,0 +1,77 @@
+"""Measuring the gradient's noise on one batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from gradtx.base import checks
+from gradtx.base.protocol import PyTree
+from gradtx.data import count_rows
+from gradtx.diagnostics.probe import Landscape, Weights
+from gradtx.optimizers.gradient_noise import GradientNoise
+from gradtx.tree.norms import global_norm
+
+
+@checks.names_errors
+def gradient_noise(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree,
+    *,
+    microbatches: int | None = None,
+    weight_fn: Callable[[PyTree], Any] | None = None,
+    mesh: Mesh | None = None,
+    axis_name: Any = "data",
+) -> GradientNoise:
+    """The variance of one row's gradient, the true gradient's square, and their ratio.
+
+    From `n` parts with `bᵢ` rows and gradients `gᵢ`, whose mean over all `B` rows is `ḡ`:
+    `variance = (Σbᵢ‖gᵢ‖² − B‖ḡ‖²) / (n − 1)` and `signal = ‖ḡ‖² − variance / B`. It holds one
+    part's gradient at a time. Use a batch several times as large as the noise scale.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)` returns the mean loss of the rows that it is given.
+        params: The parameters.
+        batch: Rows drawn at random from the training data.
+        microbatches: Into how many parts each device cuts its rows; by default one for each row.
+            Fewer are faster, and a loss that uses batch statistics needs several rows in each.
+        weight_fn: What the loss is a mean over, as in `value_and_grad`.
+        mesh: The devices over which to split the rows. By default they stay where they are.
+        axis_name: The mesh's data axis, or a tuple of them.
+
+    Examples:
+        >>> noise = gradtx.gradient_noise(lambda w, x: jnp.mean(w * x), 0.0, np.array([1.0, 2.0]))
+        >>> float(noise.variance), float(noise.signal), float(noise.noise_scale)
+        (0.5, 2.0, 0.25)
+    """
+    landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
+    rows = count_rows("gradient_noise", landscape.batch)
+    checks.require(rows > 1, "one row has no variance. Pass a batch of at least two.")
+    own_rows = rows // landscape.devices
+    parts = own_rows if microbatches is None else microbatches
+    _, grads, noise = landscape.compiled(landscape.value_and_grad(parts, noise=True))()
+    if microbatches is None and not checks.is_traced(noise.signal):
+        _refuse_mixed_rows(landscape, own_rows, grads, noise)
+    return noise
+
+
+def _refuse_mixed_rows(
+    landscape: Landscape, rows: int, grads: Weights, noise: GradientNoise
+) -> None:
+    """Unless the loss mixes rows, taking them a few at a time gives the same gradient."""
+    few = next((few for few in range(2, 9) if rows % few == 0), 1)
+    measure = landscape.value_and_grad(rows // few)
+
+    @landscape.compiled
+    def gap(weights: Weights, batch: PyTree, grads: Weights) -> jax.Array:
+        return global_norm(jax.tree.map(jnp.subtract, measure(weights, batch)[1], grads))
+
+    size = abs(noise.signal) + noise.variance / noise.batch_size
+    checks.require(
+        not gap(grads) ** 2 > 0.01 * size,
+        "a row's gradient depends on the rows beside it, as with BatchNorm or dropout. "
+        "Pass microbatches, so that each part has as many rows as in training.",
+    )

@@ -1,0 +1,109 @@
+"""The loss on one batch, as a function of the weights alone: what the probes share."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from gradtx.base import checks
+from gradtx.base.dtypes import widen, widen_tree
+from gradtx.base.protocol import PyTree
+from gradtx.data import count_rows
+from gradtx.precision.loss_scaling import uses_float16
+from gradtx.sharding.mesh import data_axes, size_of
+from gradtx.train.global_batch import Feeder, put
+from gradtx.train.microbatches import trained_leaves, with_trained_leaves
+from gradtx.train.parameters import refuse_model_state, refuse_settings
+from gradtx.train.value_and_grad import value_and_grad
+
+Weights = list[jax.Array]
+
+
+class Landscape:
+    """A loss with its batch and weights in place. Both reach it in at least float32."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        params: PyTree,
+        batch: PyTree,
+        weight_fn: Callable[[PyTree], Any] | None,
+        mesh: Mesh | None,
+        axis_name: Any,
+    ) -> None:
+        self._name = checks.caller()
+        checks.function("loss_fn", loss_fn)
+        refuse_settings(self._name, params)
+        refuse_model_state(self._name, params, "bind it in loss_fn")
+        count_rows(self._name, batch)
+        self._loss_fn, self._params, self._weight_fn = loss_fn, params, weight_fn
+        self._axes = () if mesh is None else data_axes(mesh, axis_name)
+        self.devices = 1 if mesh is None else size_of(self._axes, mesh.shape)
+        self._mesh = _mesh_under(params) if mesh is None else mesh
+        self.weights = self.weights_of(params)
+        checks.require(self.weights, "params has no floating arrays.")
+        self.batch = (
+            jax.tree.map(jnp.asarray, batch)
+            if mesh is None
+            else Feeder(self._name, mesh, self._axes).batch(batch, 1)
+        )
+
+    def _loss(self, weights: Weights, batch: PyTree) -> jax.Array:
+        def loss_of(weights: Weights) -> jax.Array:
+            loss = self._loss_fn(with_trained_leaves(self._params, weights), wide_batch)
+            if isinstance(loss, tuple):
+                raise TypeError(f"{self._name}: loss_fn must return the loss alone, not a tuple.")
+            return loss
+
+        wide_batch = widen_tree(batch)
+        if uses_float16(loss_of, weights):
+            raise ValueError(
+                f"{self._name}: the loss computes in float16, where small derivatives round to 0. "
+                "Pass the same model with dtype=float32."
+            )
+        return loss_of(weights)
+
+    def weights_of(self, params: PyTree) -> Weights:
+        """The trained leaves of `params`, on the mesh if there is one."""
+        weights = [widen(leaf) for leaf in trained_leaves(params)]
+        if self._mesh is None:
+            return weights
+        whole = NamedSharding(self._mesh, PartitionSpec())
+        return [w if self._is_on_mesh(w) else put(w, whole) for w in weights]
+
+    def _is_on_mesh(self, array: jax.Array) -> bool:
+        return getattr(array.sharding, "mesh", None) == self._mesh
+
+    def value_and_grad(self, microbatches: int, **options: Any) -> Callable[..., Any]:
+        """`gradtx.value_and_grad` of the loss, as a function of the weights and the batch."""
+        options["span_devices"] = None if self._axes else True
+        return value_and_grad(self._loss, self._axes, microbatches, self._weight_fn, **options)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(weights, batch, ...)` under `jit`, with its first two arguments filled in."""
+        jitted = jax.jit(function)
+
+        def call(*arguments: Any) -> Any:
+            with contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh):
+                return jitted(self.weights, self.batch, *arguments)
+
+        return call
+
+
+def _mesh_under(params: PyTree) -> Mesh | None:
+    """The mesh of parameters that a training step has left on one."""
+    leaves = [leaf for leaf in trained_leaves(params) if not checks.is_traced(leaf)]
+    meshes = (getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in leaves)
+    return next((mesh for mesh in meshes if mesh is not None), None)
+
+
+def random_like(weights: Weights, seed: int) -> Weights:
+    """Standard normal arrays with the types of `weights`."""
+    keys = jax.random.split(jax.random.key(seed), len(weights))
+    return [
+        jnp.zeros_like(w) + jax.random.normal(keys[index], w.shape, w.dtype)
+        for index, w in enumerate(weights)
+    ]

@@ -1,0 +1,1 @@
+"""Rules, their declared state, and how a chain runs them."""

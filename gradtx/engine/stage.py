@@ -1,0 +1,129 @@
+"""The inside of a transform, and the way between it and the `(init, update)` protocol."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import optax
+
+from gradtx.base import checks
+from gradtx.base.protocol import AnyTransform, MaskedNode, PyTree, Transform
+from gradtx.engine.flow import Flow
+from gradtx.engine.scope import Scope
+from gradtx.tree.paths import FlatTree
+from gradtx.tree.shards import SPLITS_KEYWORD, axes_of
+
+# Gives a stage's new state. It may be called only once the flow has finished.
+Pending: TypeAlias = Callable[[], Any]
+
+
+class Stage(abc.ABC):
+    """A transform in the form in which it can be joined with its neighbours."""
+
+    @abc.abstractmethod
+    def init(self, scope: Scope) -> Any:
+        """The first state for the leaves of `scope`."""
+
+    @abc.abstractmethod
+    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        """Queue or do one step's work on the leaves of `scope`."""
+
+    def children(self) -> tuple["Stage", ...]:
+        """The stages directly inside this one."""
+        return ()
+
+    def trained(self, scope: Scope) -> Scope:
+        """The leaves of `scope` that this stage does not freeze."""
+        for child in self.children():
+            scope = child.trained(scope)
+        return scope
+
+
+class _Update:
+    """An `update` function that remembers its stage.
+
+    It has slots so that `functools.wraps` cannot copy the stage onto a user's wrapper, which
+    `chain` would then bypass. `jax.jit` needs the weak reference.
+    """
+
+    __slots__ = ("__weakref__", "name", "stage")
+
+    def __init__(self, name: str, stage: Stage) -> None:
+        self.name = name
+        self.stage = stage
+
+    def init(self, params: PyTree) -> Any:
+        return self.stage.init(Scope.of_params(params))
+
+    def __call__(
+        self, updates: PyTree, state: Any, params: PyTree = None, **keywords: Any
+    ) -> tuple[PyTree, Any]:
+        flow = Flow(self.name, updates, params, keywords)
+        pending = self.stage.run(flow, flow.scope, state)
+        return flow.result(), pending()
+
+    def __repr__(self) -> str:
+        return f"<update of gradtx.{self.name}>"
+
+
+def as_transform(stage: Stage) -> Transform:
+    """The `(init, update)` pair of `stage`."""
+    update = _Update(checks.caller(), stage)
+    return Transform(update.init, update)
+
+
+def as_stage(argument: str, transform: AnyTransform) -> Stage:
+    """The stage behind a gradtx transform, or one that calls anybody else's."""
+    if isinstance(transform, type) or not all(
+        callable(getattr(transform, method, None)) for method in ("init", "update")
+    ):
+        hint = " Call it to build one." if callable(transform) else ""
+        raise TypeError(
+            f"{checks.caller()}: {argument} must be a transform with init and update, "
+            f"not {transform!r}.{hint}"
+        )
+    if isinstance(transform.update, _Update) and transform.init == transform.update.init:
+        return transform.update.stage
+    return Foreign(transform)
+
+
+class Foreign(Stage):
+    """A transform from elsewhere. It sees what it would see in Optax's own combinators."""
+
+    def __init__(self, transform: AnyTransform) -> None:
+        self.transform = transform
+
+    def init(self, scope: Scope) -> Any:
+        return self.transform.init(scope.tree_of(scope.params))
+
+    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        for index in scope.active:
+            flow.check_open(index)
+        updates = scope.tree_of(flow.handed_on(scope))
+        params = None
+        if flow.param_tree is not None:
+            # What has no gradient stays in place: a line search calls the model with these.
+            active = set(scope.active)
+            params = flow.param_tree.replace(
+                {
+                    flow.tree.keys[index]: param if index in active else MaskedNode()
+                    for index, param in flow.params.items()
+                }
+            )
+        updates, state = self.transform.update(updates, state, params, **self._keywords(flow))
+        returned = FlatTree(updates)
+        for index in scope.active:
+            flow.put(index, returned.get(flow.tree.keys[index]))
+        flow.close_mastered(scope, state)
+        return lambda: state
+
+    def _keywords(self, flow: Flow) -> dict[str, Any]:
+        if not isinstance(self.transform, Transform | optax.MultiSteps):
+            return {}
+        splits = {flow.tree.keys[i]: split for i, split in flow.splits.items() if axes_of(split)}
+        return flow.keywords | ({SPLITS_KEYWORD: splits} if splits else {})
+
+
+def holds(stage: Stage, kind: type[Stage]) -> bool:
+    """Whether `stage`, or any part of it, is of this kind."""
+    return isinstance(stage, kind) or any(holds(child, kind) for child in stage.children())

@@ -1,1 +1,0 @@
-"""Instruments that report on an optimizer."""

@@ -1,0 +1,51 @@
+"""Adagrad's scaling by the root of a sum of squares."""
+
+from typing import NamedTuple
+
+import jax
+
+from gradtx.base import checks
+from gradtx.base.numerics import above_zero, abs_square, safe_sqrt
+from gradtx.base.protocol import PyTree, Scalar, Transform
+from gradtx.engine.leaf import Leaf, Moments
+from gradtx.engine.rule import per_leaf
+
+
+class ScaleByRssState(NamedTuple):
+    sum_of_squares: PyTree
+
+
+def _adagrad(
+    g: jax.Array, leaf: Leaf, *, sum_of_squares: jax.Array, eps: Scalar, eps_in_sqrt: bool
+) -> tuple[jax.Array, Moments]:
+    total = sum_of_squares + abs_square(g)
+    root = safe_sqrt(total + eps) if eps_in_sqrt else safe_sqrt(total) + eps
+    return g / root, {"sum_of_squares": total}
+
+
+@checks.names_errors
+def scale_by_rss(
+    initial_accumulator_value: Scalar = 0.1, eps: Scalar = 1e-7, *, eps_in_sqrt: bool = True
+) -> Transform:
+    """`G ← G + g²`, and the update is `g / √(G + ε)`.
+
+    Args:
+        initial_accumulator_value: Where `G` starts.
+        eps: `ε`.
+        eps_in_sqrt: If False, the update is `g / (√G + ε)`, as in PyTorch.
+
+    Examples:
+        >>> tx = gradtx.scale_by_rss(initial_accumulator_value=12.0, eps=0.0)
+        >>> float(tx.update(2.0, tx.init(0.0))[0])
+        0.5
+    """
+    start = checks.non_negative("initial_accumulator_value", initial_accumulator_value)
+    return per_leaf(
+        _adagrad,
+        init=lambda leaves: ScaleByRssState(leaves.full(start, real=True)),
+        moments=["sum_of_squares"],
+        constants={
+            "eps": above_zero(checks.non_negative("eps", eps)),
+            "eps_in_sqrt": checks.flag("eps_in_sqrt", eps_in_sqrt),
+        },
+    )

@@ -1,0 +1,125 @@
+"""The gradient's noise: its estimate from the parts of a batch, and its average over steps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import checks
+from gradtx.base.numerics import divide_or, increment, zero_count
+from gradtx.base.protocol import Scalar, Transform
+from gradtx.engine.flow import Flow
+from gradtx.engine.scope import Scope
+from gradtx.engine.stage import Pending, Stage, as_transform
+from gradtx.engine.state import unboxed
+
+
+class GradientNoise(NamedTuple):
+    """What one batch shows of the gradient's noise. Both estimates are unbiased.
+
+    Attributes:
+        variance: `tr(Σ)`: the variance of one row's gradient, summed over all parameters.
+        signal: `‖∇f‖²`: the square of the true gradient's norm. An estimate may be negative.
+        batch_size: The rows of the batch that have any weight.
+    """
+
+    variance: jax.Array
+    signal: jax.Array
+    batch_size: jax.Array
+
+    @property
+    def noise_scale(self) -> jax.Array:
+        """`variance / signal`, in rows. It is infinite if the noise hides the signal."""
+        return _noise_scale(self.variance, self.signal)
+
+
+def _noise_scale(variance: jax.Array, signal: jax.Array) -> jax.Array:
+    return divide_or(jnp.inf, jnp.maximum(variance, 0), jnp.maximum(signal, 0))
+
+
+class PartSquares(NamedTuple):
+    """The weighted mean of `‖gᵢ‖²` over a batch's parts, and the parts and rows with any weight."""
+
+    mean_square: jax.Array
+    parts: jax.Array
+    rows: jax.Array
+
+    def noise(self, norm: jax.Array) -> GradientNoise:
+        """The estimate, given the whole gradient's norm. It is NaN with fewer than two parts."""
+        parts, rows = self.parts.astype(norm.dtype), self.rows.astype(norm.dtype)
+        variance_of_mean = divide_or(jnp.nan, self.mean_square - norm**2, jnp.maximum(parts - 1, 0))
+        return GradientNoise(rows * variance_of_mean, norm**2 - variance_of_mean, rows)
+
+
+class NoiseState(NamedTuple):
+    """Moving averages over the `samples` finite estimates so far."""
+
+    samples: jax.Array
+    variance: jax.Array
+    signal: jax.Array
+
+    def reported(self) -> dict[str, jax.Array]:
+        variance, signal = unboxed(self.variance), unboxed(self.signal)
+        return {
+            "noise_scale": _noise_scale(variance, signal),
+            "grad_variance": variance,
+            "grad_signal": signal,
+        }
+
+
+class NoiseTracker(Stage):
+    """Averages the `noise` keyword over steps, and leaves the updates alone."""
+
+    def __init__(self, decay: Scalar) -> None:
+        self._name = checks.caller()
+        self._decay = decay
+
+    def init(self, scope: Scope) -> NoiseState:
+        return NoiseState(zero_count(), jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
+
+    def given(self, flow: Flow) -> GradientNoise:
+        """This step's estimate, in float32."""
+        noise = flow.keywords.get("noise")
+        if not isinstance(noise, GradientNoise):
+            raise TypeError(
+                f"{self._name}: needs the gradient's noise. Give data_parallel noise_scale=True, "
+                "or call update(..., noise=noise) with what value_and_grad(noise=True) returns. "
+                "Inside accumulate there is none: use microbatches instead."
+            )
+        return GradientNoise(*(jnp.asarray(value, jnp.float32) for value in noise))
+
+    def run(self, flow: Flow, scope: Scope, state: NoiseState) -> Pending:
+        noise = self.given(flow)
+        usable = jnp.isfinite(noise.variance) & jnp.isfinite(noise.signal)
+        samples = increment(state.samples)
+        # A plain mean at first, so that the zero start leaves no bias.
+        share = jnp.maximum(1 / samples.astype(jnp.float32), jnp.float32(1 - self._decay))
+        moved = NoiseState(
+            samples,
+            state.variance + share * (noise.variance - state.variance),
+            state.signal + share * (noise.signal - state.signal),
+        )
+        return lambda: jax.tree.map(lambda new, old: jnp.where(usable, new, old), moved, state)
+
+
+@checks.names_errors
+def track_noise(decay: Scalar = 0.95) -> Transform:
+    """Smooth the gradient's noise over steps, for `metrics`. The updates pass unchanged.
+
+    `update` takes the keyword `noise`, from `value_and_grad(noise=True)`. The variance and the
+    signal are averaged apart and then divided, because one step's signal can be negative.
+    `metrics` reports `noise_scale`, `grad_variance` and `grad_signal`.
+
+    Args:
+        decay: The decay of the moving averages.
+
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean(w * x)
+        >>> measure = gradtx.value_and_grad(loss_fn, microbatches=2, noise=True)
+        >>> _, grad, noise = measure(0.0, jnp.array([1.0, 2.0]))
+        >>> tx = gradtx.chain(gradtx.track_noise(), gradtx.sgd(0.1))
+        >>> _, state = tx.update(grad, tx.init(0.0), noise=noise)
+        >>> float(gradtx.metrics(state)["noise_scale"])
+        0.25
+    """
+    return as_transform(NoiseTracker(checks.decay("decay", decay)))

@@ -1,0 +1,105 @@
+"""RMSProp's scaling by the root of a moving mean of squares."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import checks
+from gradtx.base.numerics import (
+    above_zero,
+    abs_square,
+    debias_factor,
+    increment,
+    safe_sqrt,
+    zero_count,
+)
+from gradtx.base.protocol import PyTree, Scalar, Transform
+from gradtx.engine.leaf import Leaf, Moments
+from gradtx.engine.rule import per_leaf
+from gradtx.engine.scope import Scope
+
+
+class ScaleByRmsState(NamedTuple):
+    """`count` is None without bias correction, and `mu` is None unless centered."""
+
+    count: Any
+    mu: PyTree
+    nu: PyTree
+
+
+def _rmsprop(
+    g: jax.Array,
+    leaf: Leaf,
+    *,
+    nu: jax.Array,
+    mu: jax.Array | None = None,
+    decay: Scalar,
+    debias: Scalar = 1,
+    eps: Scalar,
+    eps_in_sqrt: bool,
+) -> tuple[jax.Array, Moments]:
+    moments = {"nu": decay * nu + (1 - decay) * abs_square(g)}
+    spread = debias * moments["nu"]
+    if mu is not None:
+        moments["mu"] = decay * mu + (1 - decay) * g
+        # Under a steady gradient, rounding can take this difference below zero.
+        spread = jnp.maximum(spread - abs_square(debias * moments["mu"]), 0)
+    root = safe_sqrt(spread + eps) if eps_in_sqrt else safe_sqrt(spread) + eps
+    return g / root, moments
+
+
+@checks.names_errors
+def scale_by_rms(
+    decay: Scalar = 0.9,
+    eps: Scalar = 1e-8,
+    initial_scale: Scalar = 0.0,
+    eps_in_sqrt: bool = True,
+    bias_correction: bool = False,
+    *,
+    centered: bool = False,
+) -> Transform:
+    """`v ← βv + (1 − β)g²`, and the update is `g / √(v + ε)`.
+
+    Args:
+        decay: `β`.
+        eps: `ε`.
+        initial_scale: Where `v` starts.
+        eps_in_sqrt: If False, the update is `g / (√v + ε)`, as in PyTorch.
+        bias_correction: Whether to divide the averages by `1 − βᵗ`.
+        centered: Whether to subtract the square of the gradient's moving average from `v`.
+
+    Examples:
+        >>> tx = gradtx.scale_by_rms(decay=0.75, eps=0.0)
+        >>> float(tx.update(3.0, tx.init(0.0))[0])
+        2.0
+    """
+    decay = checks.decay("decay", decay)
+    initial_scale = checks.non_negative("initial_scale", initial_scale)
+    bias_correction = checks.flag("bias_correction", bias_correction)
+    centered = checks.flag("centered", centered)
+
+    def init(leaves: Scope) -> ScaleByRmsState:
+        return ScaleByRmsState(
+            count=zero_count() if bias_correction else None,
+            mu=leaves.full(0) if centered else None,
+            nu=leaves.full(initial_scale, real=True),
+        )
+
+    def begin(state: ScaleByRmsState) -> tuple[ScaleByRmsState, dict[str, Any]]:
+        if not bias_correction:
+            return state, {}
+        count = increment(state.count)
+        return state._replace(count=count), {"debias": debias_factor(decay, count)}
+
+    return per_leaf(
+        _rmsprop,
+        init=init,
+        begin=begin,
+        moments=["mu", "nu"] if centered else ["nu"],
+        constants={
+            "decay": decay,
+            "eps": above_zero(checks.non_negative("eps", eps)),
+            "eps_in_sqrt": checks.flag("eps_in_sqrt", eps_in_sqrt),
+        },
+    )

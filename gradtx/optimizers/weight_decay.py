@@ -1,0 +1,53 @@
+"""Weight decay."""
+
+import jax
+
+from gradtx.base import checks
+from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
+from gradtx.engine.leaf import Leaf, Moments
+from gradtx.engine.rule import per_leaf
+from gradtx.optimizers.learning_rate import counting
+from gradtx.tree.selection import Choice
+
+
+def is_off(weight_decay: ScalarOrSchedule) -> bool:
+    """Only a Python zero switches decay off: an array may be traced on the next step."""
+    return isinstance(weight_decay, int | float) and weight_decay == 0
+
+
+def decay(g: jax.Array, leaf: Leaf, *, weight_decay: Scalar) -> tuple[jax.Array, Moments]:
+    return g if is_off(weight_decay) else g + weight_decay * leaf.param, {}
+
+
+@checks.names_errors
+def add_decayed_weights(
+    weight_decay: ScalarOrSchedule = 0.0,
+    mask: Choice = None,
+    *,
+    exclude: Choice = None,
+    stacked: Choice = None,
+) -> Transform:
+    """Add `λw` to the update.
+
+    Args:
+        weight_decay: `λ`, or a schedule for it.
+        mask: The leaves to decay; by default all.
+        exclude: Leaves not to decay, whatever `mask` says.
+        stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
+
+    Examples:
+        >>> tx = gradtx.add_decayed_weights(0.5, exclude="bias")
+        >>> params = {"bias": 4.0, "kernel": 4.0}
+        >>> updates, _ = tx.update({"bias": 1.0, "kernel": 1.0}, tx.init(params), params)
+        >>> float(updates["bias"]), float(updates["kernel"])
+        (1.0, 3.0)
+    """
+    weight_decay = checks.rate("weight_decay", weight_decay)
+    return per_leaf(
+        decay,
+        **counting(weight_decay, "weight_decay"),
+        needs_params=not is_off(weight_decay),
+        mask=mask,
+        exclude=exclude,
+        stacked=stacked,
+    )

@@ -1,1 +1,0 @@
-"""Gradients across devices, state sharding, the training step and checkpoints."""

@@ -1,0 +1,1 @@
+"""Mixed precision: master weights, storage formats and loss scaling."""

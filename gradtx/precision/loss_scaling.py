@@ -1,0 +1,67 @@
+"""Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import checks
+from gradtx.base.numerics import zero_count
+
+
+class LossScaleState(NamedTuple):
+    scale: jax.Array
+    steps_since_change: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class LossScaling:
+    """How `data_parallel` scales a loss whose backward pass uses float16.
+
+    The scale halves at each step whose gradient is not finite, which is skipped, and doubles after
+    `growth_interval` good steps. It stays between `minimum` and `maximum`.
+    """
+
+    initial: float = 2.0**15
+    minimum: float = 1.0
+    maximum: float = 2.0**24
+    growth_interval: int = 2000
+
+    def __post_init__(self) -> None:
+        with checks.blaming("LossScaling"):
+            checks.count("growth_interval", self.growth_interval)
+            for name in ("initial", "minimum", "maximum"):
+                checks.positive(name, getattr(self, name))
+            checks.require(
+                self.minimum <= self.initial <= self.maximum,
+                f"initial={self.initial} must lie between minimum and maximum.",
+            )
+
+    def first_state(self) -> LossScaleState:
+        return LossScaleState(jnp.array(self.initial, jnp.float32), zero_count())
+
+    def next_state(self, state: LossScaleState, finite: jax.Array) -> LossScaleState:
+        steps = state.steps_since_change + 1
+        grows = steps >= int(self.growth_interval)
+        scale = jnp.where(finite, jnp.where(grows, 2 * state.scale, state.scale), state.scale / 2)
+        return LossScaleState(
+            jnp.clip(scale, float(self.minimum), float(self.maximum)),
+            jnp.where(finite & ~grows, steps, 0),
+        )
+
+
+def uses_float16(function: Callable[[Any], Any], argument: Any) -> bool:
+    """Whether `function` computes any float16 value. The parameters' dtype does not tell."""
+
+    def search(jaxpr: Any) -> bool:
+        for equation in jaxpr.eqns:
+            if any(getattr(var.aval, "dtype", None) == jnp.float16 for var in equation.outvars):
+                return True
+            inner = jax.tree.leaves(list(equation.params.values()))
+            if any(search(each) for each in inner if hasattr(each, "eqns")):
+                return True
+        return False
+
+    return search(jax.make_jaxpr(function)(argument))

@@ -1,0 +1,1 @@
+"""Which axis goes on which devices."""

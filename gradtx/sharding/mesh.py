@@ -1,0 +1,73 @@
+"""Meshes and partition specs, whether a mesh's axes are Auto or Explicit."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from gradtx.base import checks
+from gradtx.tree.shards import Axes, Split
+
+
+def as_axes(axis_name: Any) -> Axes:
+    """One axis name, several or None, as a tuple."""
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def data_axes(mesh: Mesh, axis_name: Any) -> Axes:
+    """The axes of the user's `mesh` over which to split a batch."""
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"{checks.caller()}: mesh must be a jax.sharding.Mesh or None, not {mesh!r}."
+        )
+    axes = as_axes(axis_name)
+    checks.require(
+        axes and all(axis in mesh.axis_names for axis in axes),
+        f"the mesh has the axes {mesh.axis_names}, and not {axis_name!r}. "
+        "Pass the one over which to split the batch as axis_name.",
+    )
+    return axes
+
+
+def mapped_size(axes: Axes) -> int | None:
+    """How many devices `axes` span, or None outside a function that is mapped over them."""
+    try:
+        return jax.lax.axis_size(axes)
+    except NameError:
+        return None
+
+
+def size_of(axes: Axes, sizes: Mapping[Any, int]) -> int:
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def split_of(spec: PartitionSpec, rank: int) -> Split:
+    return tuple(as_axes(entry) for entry in spec) + ((),) * (rank - len(spec))
+
+
+def spec_of(split: Split) -> PartitionSpec:
+    """The spec of `split`, without trailing Nones: `jit` would take those for another spec."""
+    while split and not split[-1]:
+        split = split[:-1]
+    return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in split))
+
+
+def without_axes(split: Split, dropped: Sequence[Hashable]) -> Split:
+    return tuple(tuple(axis for axis in axes if axis not in dropped) for axes in split)
+
+
+def free_dimension(shape: Sequence[int], split: Split, pieces: int) -> int | None:
+    """The first dimension that is still whole and divides into `pieces`, if there is one."""
+    taken = split or ((),) * len(shape)
+    fits = (d for d, size in enumerate(shape) if size and size % pieces == 0 and not taken[d])
+    return next(fits, None) if pieces > 1 else None
+
+
+def split_further(split: Split, rank: int, dimension: int | None, axes: Axes) -> Split:
+    """`split` with `axes` on `dimension`, unless that is None."""
+    split = split or ((),) * rank
+    return tuple(own + axes if index == dimension else own for index, own in enumerate(split))

@@ -1,0 +1,184 @@
+"""Splitting an optimizer's state and work inside the user's own `pmap` or `shard_map`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from gradtx.base import checks
+from gradtx.base.dtypes import is_array
+from gradtx.base.protocol import AnyTransform, PyTree, Transform
+from gradtx.engine.flow import Flow
+from gradtx.engine.scope import Scope
+from gradtx.engine.stage import Foreign, Pending, Stage, as_stage, as_transform, holds
+from gradtx.sharding.mesh import (
+    as_axes,
+    free_dimension,
+    mapped_size,
+    size_of,
+    spec_of,
+    split_further,
+    split_of,
+)
+from gradtx.tree.paths import FlatTree
+from gradtx.tree.selection import values_by_leaf
+from gradtx.tree.shards import Axes, Split, axes_of, varying_axes
+
+
+def _given_splits(param_specs: PyTree, tree: FlatTree, among: tuple[int, ...]) -> dict[int, Split]:
+    specs = PartitionSpec() if param_specs is None else param_specs
+    found = values_by_leaf("shard_optimizer: param_specs", specs, tree, among)
+    return {index: split_of(spec, jnp.ndim(tree.leaves[index])) for index, spec in found.items()}
+
+
+class _Sharded(Stage):
+    def __init__(self, inner: Stage, axes: Axes, param_specs: PyTree) -> None:
+        self._inner = inner
+        self._axes = axes
+        self._param_specs = param_specs
+
+    def children(self) -> tuple[Stage, ...]:
+        return (self._inner,)
+
+    def _cuts(self, scope: Scope) -> tuple[dict[int, int], dict[int, Split]]:
+        """The dimension along which to cut each leaf that can be cut, and every leaf's split."""
+        devices = mapped_size(self._axes)
+        if devices is None:
+            raise ValueError(
+                f"shard_optimizer: there is no mapped axis {self._axes[0]!r} here. Call "
+                "init and update inside a pmap or shard_map with that axis, or use data_parallel."
+            )
+        cuts, splits = {}, _given_splits(self._param_specs, scope.tree, scope.active)
+        for index, split in splits.items():
+            shape = jnp.shape(scope.tree.leaves[index])
+            dimension = free_dimension(shape, split, devices)
+            if dimension is not None and not set(axes_of(split)) & set(self._axes):
+                cuts[index] = dimension
+                splits[index] = split_further(split, len(shape), dimension, self._axes)
+        return cuts, splits
+
+    def _cutter(self, cuts: Mapping[int, int]) -> Callable[[int, Any], jax.Array]:
+        devices, position = jax.lax.axis_size(self._axes), jax.lax.axis_index(self._axes)
+
+        def piece_of(index: int, whole: Any) -> jax.Array:
+            if index not in cuts:
+                return whole
+            size = whole.shape[cuts[index]] // devices
+            return jax.lax.dynamic_slice_in_dim(whole, position * size, size, cuts[index])
+
+        return piece_of
+
+    def init(self, scope: Scope) -> Any:
+        piece_of = self._cutter(self._cuts(scope)[0])
+        pieces = {index: piece_of(index, scope.params[index]) for index in scope.active}
+        return self._inner.init(dataclasses.replace(scope, params=pieces))
+
+    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        cuts, splits = self._cuts(scope)
+        piece_of = self._cutter(cuts)
+        own = flow.fork({i: piece_of(i, u) for i, u in flow.values(scope).items()}, piece_of)
+        own.splits |= splits
+        pending = self._inner.run(own, scope, state)
+        for index, update in own.finish(scope).items():
+            if index in cuts:
+                # Where JAX tracks which values vary, it must learn that this one no longer does.
+                to = "invarying" if varying_axes(update) & set(self._axes) else "varying"
+                update = jax.lax.all_gather(update, self._axes, axis=cuts[index], tiled=True, to=to)
+            flow.put(index, update)
+        flow.close_mastered(scope, state)
+        return pending
+
+
+@checks.names_errors
+def shard_optimizer(
+    tx: AnyTransform, axis_name: Any, *, elementwise: bool = False, param_specs: PyTree = None
+) -> Transform:
+    """Let each device hold and update one piece of the optimizer's state.
+
+    Call `init` and `update` inside `pmap` or `shard_map`. `update` takes the averaged gradient and
+    returns whole updates. Trust ratios and global clipping use the norms of whole leaves. A leaf
+    with no dimension that divides stays whole on every device. `state_specs` describes the state.
+
+    Args:
+        tx: The transform.
+        axis_name: The mapped axis.
+        elementwise: Your word that the transforms in `tx` that are not gradtx's take no norm or
+            other reduction, as with `optax.adamw`. gradtx transforms inside them stay right.
+        param_specs: In `shard_map`, the `in_specs` of parameters that are already split, so that
+            their norms cover all pieces. Their updates are returned split in the same way.
+
+    Examples:
+        >>> tx = gradtx.shard_optimizer(gradtx.clip_by_global_norm(1.0), "data")
+        >>> grads = gradtx.replicate(jnp.ones(8))
+        >>> updates, _ = jax.pmap(lambda g: tx.update(g, tx.init(g)), "data")(grads)
+        >>> round(float(gradtx.global_norm(gradtx.unreplicate(updates))), 4)
+        1.0
+    """
+    inner, axes = as_stage("tx", tx), as_axes(axis_name)
+    checks.require(len(axes) == 1, f"axis_name must name one mapped axis, not {axis_name!r}.")
+    checks.require(
+        checks.flag("elementwise", elementwise) or not holds(inner, Foreign),
+        "tx holds a transform that is not gradtx's. If it takes a norm, it would see only one "
+        "piece of each leaf and be silently wrong. Use gradtx's version, or data_parallel, or "
+        "pass elementwise=True if it works element by element.",
+    )
+    return as_transform(_Sharded(inner, axes, param_specs))
+
+
+def state_specs(
+    tx: AnyTransform, params: PyTree, mesh: Mesh | Mapping[Any, int], param_specs: PyTree = None
+) -> PyTree:
+    """How the state of `tx`, which uses `shard_optimizer`, is split: a PartitionSpec for each leaf.
+
+    These are the state's `in_specs` and `out_specs` for `shard_map`, and the `specs` for
+    `replicate` and `unreplicate`. Outside the mapped function the state then has whole shapes.
+
+    Args:
+        tx: The transform.
+        params: The whole parameters, or their shapes.
+        mesh: The mesh, or for `pmap` the size of its axis, as in `{"data": 8}`.
+        param_specs: As given to `shard_optimizer`.
+
+    Examples:
+        >>> tx = gradtx.shard_optimizer(gradtx.trace(0.9), "data")
+        >>> gradtx.state_specs(tx, jnp.ones((3, 8)), {"data": 4}).trace == jax.P(None, "data")
+        True
+    """
+    sizes = dict(mesh if isinstance(mesh, Mapping) else mesh.shape)
+    tree = FlatTree(params)
+    arrays = tuple(index for index, leaf in enumerate(tree.leaves) if is_array(leaf))
+    given = _given_splits(param_specs, tree, arrays)
+
+    def shapes_with(mapped: Axes) -> PyTree:
+        """One device's state if only the `mapped` axes had more than one device."""
+        now = {axis: size if axis in mapped else 1 for axis, size in sizes.items()}
+
+        def own_shape(leaf: Any, split: Split) -> jax.ShapeDtypeStruct:
+            shape = [
+                n // size_of(axes, now) for n, axes in zip(jnp.shape(leaf), split, strict=True)
+            ]
+            return jax.ShapeDtypeStruct(shape, jnp.result_type(leaf))
+
+        devices = AbstractMesh(tuple(now.values()), tuple(now))
+        whole = PartitionSpec()
+        init = jax.shard_map(
+            tx.init, mesh=devices, in_specs=whole, out_specs=whole, check_vma=False
+        )
+        own = {tree.keys[i]: own_shape(tree.leaves[i], split) for i, split in given.items()}
+        with jax.sharding.use_abstract_mesh(devices):
+            return jax.eval_shape(init, tree.replace(own))
+
+    # Axes that share a dimension are listed in the order that `param_specs` gives them.
+    orders = [axes for split in given.values() for axes in split]
+
+    def spec(whole: Any, *pieces: Any) -> PartitionSpec:
+        split = []
+        for dimension, size in enumerate(whole.shape):
+            axes = {a for a, p in zip(sizes, pieces, strict=True) if p.shape[dimension] != size}
+            split.append(next((o for o in orders if set(o) == axes), tuple(axes)))
+        return spec_of(tuple(split))
+
+    return jax.tree.map(spec, shapes_with(()), *(shapes_with((axis,)) for axis in sizes))

@@ -1,0 +1,142 @@
+"""`value_and_grad`, for people who keep their own `pmap`, `shard_map` or `jit` loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from gradtx.base import checks
+from gradtx.base.protocol import PyTree
+from gradtx.data import count_rows
+from gradtx.sharding.mesh import as_axes, mapped_size, size_of, split_of
+from gradtx.train.mesh_gradient import spread
+from gradtx.train.microbatches import (
+    Inputs,
+    Means,
+    gradient_tree,
+    mean_over_parts,
+    trained_leaves,
+    with_trained_leaves,
+)
+from gradtx.train.noise import noise_norm
+from gradtx.train.objective import Objective
+from gradtx.train.parameters import refuse_settings
+from gradtx.tree.shards import Axes, mesh_of, with_auto_axes
+
+
+@checks.names_errors
+def value_and_grad(
+    loss_fn: Callable[..., Any],
+    axis_name: Any = None,
+    microbatches: int = 1,
+    weight_fn: Callable[[PyTree], Any] | None = None,
+    *,
+    has_aux: bool = False,
+    span_devices: bool | None = None,
+    noise: bool = False,
+) -> Callable[..., tuple[Any, ...]]:
+    """The loss and gradient of the whole batch, however it is split.
+
+    The result is a function `f(params, batch, key=None)` that returns `(loss, grads)`, or
+    `((loss, aux), grads)`, the same on every device. Do not average them again. It holds one
+    microbatch's activations at a time, sums in at least float32, and reduces over devices once.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)` returns the mean loss of the rows that it is given. If
+            `f` gets a key, `loss_fn` gets `key=`, a different one for each device and microbatch.
+        axis_name: The axis over which the rows are split, or a tuple of them. Inside `pmap` or
+            `shard_map` it is required. Under plain `jit` it is read from the batch's type on an
+            Explicit mesh, and is "data", or the only axis, on an Auto mesh.
+        microbatches: Into how many parts each device cuts its rows.
+        weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
+            unmasked tokens; by default, the rows. A part of weight 0 adds nothing.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. In `aux`, floats are averaged like the
+            loss, integers are summed, and arrays with an entry for each row keep their rows.
+        span_devices: Under plain `jit`, keep each microbatch as one array over all devices. Use
+            it if the loss mixes rows. It costs one reduction of the gradient for each microbatch.
+            By default it is on only if the loss names the data axis in a sharding.
+        noise: Whether `f` returns a `GradientNoise` as well, third, for `track_noise`. It comes
+            from the gradients of the devices and microbatches, of which there must be two or more.
+
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean(w * x)
+        >>> loss, grad = gradtx.value_and_grad(loss_fn, microbatches=2)(2.0, jnp.arange(1.0, 5.0))
+        >>> float(loss), float(grad)
+        (5.0, 2.5)
+    """
+    objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
+    axes = as_axes(axis_name)
+    span_devices = None if span_devices is None else checks.flag("span_devices", span_devices)
+    noise = checks.flag("noise", noise)
+
+    def loss_and_grad(
+        params: PyTree, batch: PyTree, key: jax.Array | None = None
+    ) -> tuple[Any, ...]:
+        refuse_settings(objective.caller, params)
+        inputs, trained = Inputs(params, key=key), trained_leaves(params)
+        own = objective.measuring(range(len(trained))) if noise else objective
+        if axes and mapped_size(axes) is not None:
+            means = mean_over_parts(own, inputs, batch, axes)
+        else:
+            means = _unmapped(own, inputs, batch, axes, span_devices)
+        value = (means.loss, means.aux.joined()) if has_aux else means.loss
+        results = value, gradient_tree(params, means.grads)
+        if not noise:
+            return results
+        return *results, means.squares.noise(noise_norm(own, means.grads, trained, axes))
+
+    return loss_and_grad
+
+
+def _unmapped(
+    objective: Objective, inputs: Inputs, batch: PyTree, axes: Axes, span_devices: bool | None
+) -> Means:
+    rows = count_rows(objective.caller, batch)
+    leaves = jax.tree.leaves(batch)
+    mesh = mesh_of(leaves)
+    if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
+        raise ValueError(
+            f"{objective.caller}: there is no axis {unknown[0]!r} here"
+            + (f", only {mesh.axis_names}" if mesh.axis_names else "")
+            + ". Name the axis of the enclosing pmap or shard_map, or of the batch's mesh. "
+            "On one device, leave axis_name out."
+        )
+    if not axes and objective.microbatches > 1 and not mesh.manual_axes:
+        axes = _likely_data_axes(mesh, jax.typeof(leaves[0]).sharding.spec)
+        if rows % (size_of(axes, mesh.shape) * objective.microbatches):
+            axes, span_devices = (), True
+    if not axes and not (span_devices and mesh.explicit_axes):
+        return mean_over_parts(objective, inputs, batch)
+
+    # Leaves that are not arrays, such as an Equinox model's activations, stay outside.
+    trained = trained_leaves(inputs.params)
+    specs = [jax.typeof(leaf).sharding.spec for leaf in trained]
+    splits = [split_of(spec, len(spec)) for spec in specs]
+    of_leaves = objective.of(lambda leaves: with_trained_leaves(inputs.params, leaves))
+
+    def run(inputs: Inputs, batch: PyTree) -> Means:
+        scatter = [None] * len(trained)
+        return spread(
+            of_leaves,
+            inputs,
+            batch,
+            mesh=mesh,
+            axes=axes,
+            splits=splits,
+            scatter=scatter,
+            span_devices=span_devices,
+        )
+
+    per_row = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
+    out_specs = Means.specs(specs, per_row)
+    return jax.jit(with_auto_axes(run, mesh, out_specs))(inputs._replace(params=trained), batch)
+
+
+def _likely_data_axes(mesh: AbstractMesh, spec: PartitionSpec) -> Axes:
+    """A guess costs only time: the mean is the same over any split of the rows."""
+    if mesh.explicit_axes:
+        return as_axes(spec[0])
+    if "data" in mesh.axis_names:
+        return ("data",)
+    return mesh.axis_names if len(mesh.axis_names) == 1 else ()

@@ -1,1 +1,0 @@
-"""One algorithm a file, each written for a single array."""

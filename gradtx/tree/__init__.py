@@ -1,0 +1,1 @@
+"""Parameter trees: paths, choices of leaves, axes, shards and norms."""

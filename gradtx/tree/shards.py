@@ -1,0 +1,79 @@
+"""Where the other pieces of a leaf are: along mapped axes, or wherever the compiler puts them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh
+
+from gradtx.base.protocol import PyTree
+
+Axes: TypeAlias = tuple[Any, ...]
+
+# For each dimension of a leaf, the mapped axes that it is split over. Empty for a whole leaf.
+Split: TypeAlias = tuple[Axes, ...]
+
+# The keyword that carries {path keys: Split} through foreign wrappers to gradtx transforms inside.
+SPLITS_KEYWORD = "gradtx_splits"
+
+
+def axes_of(split: Split) -> Axes:
+    """All the mapped axes in `split`, in a fixed order."""
+    return tuple(sorted((axis for axes in split for axis in axes), key=str))
+
+
+def varying_axes(value: jax.Array) -> frozenset[Hashable]:
+    """The `shard_map` axes along which `value` may differ between devices."""
+    return jax.typeof(value).manual_axis_type.varying
+
+
+def as_varying(value: jax.Array, axes: Axes) -> jax.Array:
+    """`value`, marked as differing along `axes` wherever JAX keeps track of that."""
+    missing = tuple(
+        axis
+        for axis in axes
+        if axis in jax.sharding.get_abstract_mesh().manual_axes
+        and axis not in varying_axes(value)
+        and axis in varying_axes(jax.lax.axis_index(axis))
+    )
+    return jax.lax.pcast(value, missing, to="varying") if missing else value
+
+
+def sum_over_devices(parts: Sequence[jax.Array], axes: Sequence[Axes]) -> list[jax.Array]:
+    """Sum each small array over its mapped axes, with one collective for all that are alike."""
+    parts = [as_varying(part, own) for part, own in zip(parts, axes, strict=True)]
+    groups: dict[Hashable, list[int]] = {}
+    for index, part in enumerate(parts):
+        if axes[index]:
+            groups.setdefault((axes[index], part.dtype, varying_axes(part)), []).append(index)
+    totals = list(parts)
+    for members in groups.values():
+        packed = jnp.concatenate([parts[index].ravel() for index in members])
+        ends = np.cumsum([parts[index].size for index in members])
+        pieces = jnp.split(jax.lax.psum(packed, axes[members[0]]), ends[:-1])
+        for index, piece in zip(members, pieces, strict=True):
+            totals[index] = piece.reshape(parts[index].shape)
+    return totals
+
+
+def mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
+    """The mesh that any of `arrays` is on, or else the current one, which may be empty."""
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def with_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, out_specs: PyTree) -> Any:
+    """`function`, with the compiler left to choose shardings inside it even on an Explicit mesh."""
+
+    def call(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            if not mesh.explicit_axes:
+                return function(*args)
+            automatic = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=out_specs
+            )
+            return automatic(*args)
+
+    return call
