@@ -11,7 +11,7 @@ import pytest
 
 import gradtx
 from tests.catalogue import OPTIMIZERS
-from tests.test_optax_parity import SCHEDULES, TRANSFORMS
+from tests.optimizers.test_optax_parity import SCHEDULES, TRANSFORMS
 from tests.trees import assert_close, first_update, random_tree
 
 BAD_INPUT = (TypeError, ValueError)
