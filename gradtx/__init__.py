@@ -15,25 +15,22 @@ from gradtx.diagnostics.layer_report import layer_report
 from gradtx.diagnostics.loss_landscape import keskar_sharpness, loss_slice
 from gradtx.diagnostics.noise_scale import gradient_noise
 from gradtx.diagnostics.scaling_rules import rescale
-from gradtx.engine.leaf import Leaf
-from gradtx.engine.metrics import metrics
-from gradtx.engine.rule import per_leaf
-from gradtx.optimizers.adagrad import scale_by_rss
-from gradtx.optimizers.adam import scale_by_adam
-from gradtx.optimizers.adaptive import adagrad, adam, adamw, rmsprop
-from gradtx.optimizers.adascale import scale_by_adascale
+from gradtx.engine import Leaf, declare_state, per_leaf
+from gradtx.optimizers.adafactor import adafactor
+from gradtx.optimizers.adagrad import adagrad, scale_by_rss
+from gradtx.optimizers.adam import adam, adamw, scale_by_adam
+from gradtx.optimizers.adascale import adascale, scale_by_adascale
 from gradtx.optimizers.clipping import clip, clip_by_global_norm
 from gradtx.optimizers.gradient_noise import GradientNoise, track_noise
-from gradtx.optimizers.layerwise import lamb, lars
 from gradtx.optimizers.learning_rate import scale, scale_by_learning_rate, scale_by_schedule
-from gradtx.optimizers.momentum import ema, trace
+from gradtx.optimizers.metrics import metrics
 from gradtx.optimizers.muon import muon
-from gradtx.optimizers.nesterov import nesterov_weights
+from gradtx.optimizers.nesterov import nesterov, nesterov_weights
 from gradtx.optimizers.newton_schulz import orthogonalise
 from gradtx.optimizers.recipe import large_batch_optimizer
-from gradtx.optimizers.rmsprop import scale_by_rms
-from gradtx.optimizers.sgd import adascale, nesterov, sgd
-from gradtx.optimizers.trust_ratio import scale_by_trust_ratio
+from gradtx.optimizers.rmsprop import rmsprop, scale_by_rms
+from gradtx.optimizers.sgd import ema, sgd, trace
+from gradtx.optimizers.trust_ratio import lamb, lars, scale_by_trust_ratio
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import keep_master_weights
@@ -57,18 +54,22 @@ from gradtx.train.data_parallel import DataParallel, data_parallel
 from gradtx.train.pmap import replicate, split_batch, unreplicate
 from gradtx.train.state import TrainState
 from gradtx.train.value_and_grad import value_and_grad
+from gradtx.tree import Axes
+from gradtx.tree.axis_spec import find_axes
 from gradtx.tree.norms import global_norm
 from gradtx.tree.paths import leaf_paths
 from gradtx.tree.selection import vectors
 from gradtx.tree.updates import apply_updates
 
 __all__ = [
+    "Axes",
     "DataParallel",
     "GradientNoise",
     "Leaf",
     "LossScaling",
     "TrainState",
     "accumulate",
+    "adafactor",
     "adagrad",
     "adam",
     "adamw",
@@ -85,8 +86,10 @@ __all__ = [
     "count_examples",
     "cyclic_schedule",
     "data_parallel",
+    "declare_state",
     "ema",
     "exponential_decay",
+    "find_axes",
     "freeze",
     "global_norm",
     "gradient_noise",

@@ -10,7 +10,8 @@ import numpy as np
 
 from gradtx.base import checks
 from gradtx.base.protocol import PyTree
-from gradtx.tree.paths import FlatTree, is_hole
+from gradtx.tree import FlatTree
+from gradtx.tree.paths import is_hole
 
 
 def count_rows(caller: str, batch: PyTree) -> int:

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import checks
-from gradtx.base.dtypes import is_trainable, widen_tree
+from gradtx.base.dtypes import is_key, is_trainable, widen_tree
 from gradtx.base.extras import import_extra
 from gradtx.base.protocol import AnyTransform, PyTree
-from gradtx.engine.stage import as_stage
+from gradtx.engine import as_stage
 from gradtx.sharding.zero import shard_optimizer
-from gradtx.train.objective import is_key
 
 chex = import_extra("chex", "testing")
 
@@ -36,9 +35,9 @@ class _Trial:
 
         return [jax.tree.map(draw, self.params) for _ in range(_STEPS)]
 
-    def run(self, update: Any, grads: list[PyTree], init: Any = None) -> tuple[list[PyTree], Any]:
+    def run(self, update: Any, grads: list[PyTree]) -> tuple[list[PyTree], Any]:
         """Each step's updates, and the last state."""
-        state, history = (init or self.tx.init)(self.params), []
+        state, history = self.tx.init(self.params), []
         for grad in grads:
             updates, state = update(grad, state, self.params)
             history.append(updates)
@@ -162,24 +161,37 @@ def _storable(trial: _Trial) -> None:
 
 
 def _sharded(trial: _Trial) -> None:
-    """Split over two devices by `shard_optimizer`, the transform gives its whole result."""
-    split = shard_optimizer(trial.tx, "device", elementwise=True)
+    """Sharded over two devices along any axis, the transform gives its whole result."""
+    for axis in range(max([1, *map(jnp.ndim, jax.tree.leaves(trial.params))])):
+        _sharded_along(trial, axis)
 
-    def run(grads: list[PyTree]) -> list[PyTree]:
-        return trial.run(jax.jit(split.update), grads, split.init)[0]
+
+def _sharded_along(trial: _Trial, axis: int) -> None:
+    def divides(x: jax.Array) -> bool:
+        return x.ndim > axis and x.shape[axis] % 2 == 0
+
+    def halves(x: jax.Array) -> jax.Array:
+        return jnp.stack(jnp.split(x, 2, axis) if divides(x) else [x, x])
+
+    along = jax.P(*[None] * axis, "device")
+    specs = jax.tree.map(lambda x: along if divides(x) else jax.P(), trial.params)
+    split = shard_optimizer(trial.tx, "device", elementwise=True, param_specs=specs)
+
+    def run(params: PyTree, grads: list[PyTree]) -> list[PyTree]:
+        return _Trial(split, params, trial.tolerance).run(jax.jit(split.update), grads)[0]
 
     # `vmap` stands in for the devices, so that this runs on any machine. Its collectives work
     # only where JAX does not track which values vary, as inside this one-device `shard_map`.
-    copies = jax.jit(
+    shards = jax.jit(
         jax.shard_map(
-            jax.vmap(run, in_axes=None, axis_name="device", axis_size=2),
+            jax.vmap(run, axis_name="device"),
             mesh=jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "host"),
             in_specs=jax.P(),
             out_specs=jax.P(),
             check_vma=False,
         )
-    )(trial.gradients())
-    trial.assert_close(copies, _stacked([trial.expected[0]] * 2))
+    )(*jax.tree.map(halves, (trial.params, trial.gradients())))
+    trial.assert_close(shards, jax.tree.map(halves, trial.expected[0]))
 
 
 CHECKS: dict[str, Callable[[_Trial], None]] = {

@@ -15,6 +15,7 @@ OPTIMIZERS = {
     "adamw": gradtx.adamw(RATE, weight_decay=RATE, exclude=gradtx.vectors),
     "lars": gradtx.lars(RATE, 0.1, denominator="sum_of_norms", record_ratios=True),
     "lamb": gradtx.lamb(RATE, weight_decay=0.1, max_grad_norm=1.0, record_ratios=True),
+    "adafactor": gradtx.adafactor(RATE, 4, momentum=0.5, weight_decay_rate=0.01),
     "muon": gradtx.muon(RATE, weight_decay=0.1),
 }
 

@@ -1,7 +1,7 @@
 """The runs behind tests/fixtures: states and a checkpoint as a released gradtx stored them.
 
 Those files never change. For a new optimizer or format version, add files with
-`python -m tests.stored_states`, which leaves existing ones alone.
+`JAX_NUM_CPU_DEVICES=2 python -m tests.stored_states`, which leaves existing ones alone.
 """
 
 from pathlib import Path
@@ -27,6 +27,7 @@ OPTIMIZERS = {
     "adamw": gradtx.adamw(RATE, weight_decay=RATE),
     "lars": gradtx.lars(RATE, 0.1, trust_coefficient=0.1),
     "lamb": gradtx.lamb(RATE, max_grad_norm=1.0, record_ratios=True),
+    "adafactor": gradtx.adafactor(RATE, 2, momentum=0.5),
     "muon": gradtx.muon(RATE, adam_learning_rate=0.01),
     "large_batch_optimizer": gradtx.large_batch_optimizer(1024, 10),
     "adascale": with_keywords(gradtx.adascale(RATE, 16, 0.9), noise=NOISE),
@@ -82,7 +83,6 @@ def training_run(dp, steps, state=None):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 2)
     folder = FIXTURES / f"format_{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
     for name, tx in OPTIMIZERS.items():

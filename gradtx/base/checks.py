@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base.dtypes import is_narrow, widen
+from gradtx.base.dtypes import is_low_precision, widen
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -94,7 +94,7 @@ def fraction(name: str, value: Any) -> Any:
 
 def decay(name: str, value: Any) -> Any:
     """The decay of a moving average. At 1 the average would never move."""
-    if is_narrow(value):
+    if is_low_precision(value):
         raise TypeError(
             f"{caller()}: {name} is a {value.dtype} array, too coarse for a value such as 0.999. "
             "With optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."
@@ -130,12 +130,24 @@ def function(name: str, value: Any) -> None:
         raise TypeError(f"{caller()}: {name} must be a function, not {value!r}.")
 
 
+def broadcast(name: str, value: Any, check: Callable[[str, Any], Any]) -> Any:
+    """A number, or an array of them that is to broadcast against each leaf."""
+    if not isinstance(value, np.ndarray | jax.Array) or value.ndim == 0:
+        return check(name, value)
+    if not is_traced(value):
+        for extreme in (np.min, np.max):
+            check(name, extreme(np.asarray(value, float)))
+    return widen(value) if isinstance(value, jax.Array) else value.astype(float)
+
+
 def rate(name: str, value: Any) -> Any:
-    """A non-negative number, or a schedule."""
-    if callable(value):
-        return value
-    wanted = "a schedule or a finite number, 0 or more"
-    return _scalar(name, value, wanted, lambda x: 0 <= x < math.inf)
+    """A schedule, or one or more non-negative numbers."""
+
+    def check(name: str, value: Any) -> Any:
+        wanted = "a schedule or a finite number, 0 or more"
+        return _scalar(name, value, wanted, lambda x: 0 <= x < math.inf)
+
+    return value if callable(value) else broadcast(name, value, check)
 
 
 def storage_dtype(name: str, value: Any) -> np.dtype | None:

@@ -19,7 +19,11 @@ def is_trainable(value: Any) -> bool:
     return is_array(value) and jnp.issubdtype(jnp.result_type(value), jnp.inexact)
 
 
-def is_narrow(value: Any) -> bool:
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_low_precision(value: Any) -> bool:
     """Whether `value` is a floating array with fewer bits than float32."""
     return is_trainable(value) and jnp.result_type(value).itemsize < 4
 
@@ -37,7 +41,7 @@ def widen(value: Any) -> jax.Array:
 
 def widen_tree(tree: Any) -> Any:
     """`tree` with its narrow leaves in float32, and all others as they are."""
-    return jax.tree.map(lambda leaf: widen(leaf) if is_narrow(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: widen(leaf) if is_low_precision(leaf) else leaf, tree)
 
 
 def typed_like(old: Any, new: Any) -> Any:

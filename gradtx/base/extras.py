@@ -1,7 +1,9 @@
-"""Importing the packages that only some features need."""
+"""The packages that only some features need, and the frameworks that gradtx never imports."""
 
 import importlib
+import sys
 from types import ModuleType
+from typing import Any
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -13,3 +15,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f'This part of gradtx needs {module}. In the checkout, run: pip install ".[{extra}]"',
             name=error.name,
         ) from error
+
+
+def is_instance(node: Any, module: str, *names: str) -> bool:
+    """`isinstance` for a framework's classes. If it was never imported, nothing is one of them."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(node, getattr(loaded, n, ())) for n in names)

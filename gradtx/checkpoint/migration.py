@@ -8,51 +8,38 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from gradtx.base import checks
-from gradtx.base.dtypes import is_array, widen
+from gradtx.base.dtypes import is_array, is_trainable
 from gradtx.base.protocol import PyTree
+from gradtx.checkpoint.optax_states import as_accumulate, as_factored, foreign_declaration
+from gradtx.combinators.accumulation import AccumulateState
+from gradtx.engine.state import Role, declaration_of, instances
+from gradtx.optimizers.sgd import MOMENTUM
+from gradtx.precision.master_weights import MasterWeightsState
 from gradtx.train.global_batch import put
-from gradtx.tree.paths import FlatTree, Keys
-
-# States that mean the same under another name, Optax's or ours.
-_SAME_KIND = {
-    "DampenedTraceState": "TraceState",
-    "LookAheadState": "TraceState",
-    "ScaleByRmsWithCountState": "ScaleByRmsState",
-    "ScaleByRStdDevState": "ScaleByRmsState",
-    "ScaleByRStdDevWithCountState": "ScaleByRmsState",
-}
-_RATES = {"ConstantRateState", "ScheduledRateState"}
-# Settings and reports, which stay as the new optimizer has them.
-_NOT_CARRIED = {
-    "hyperparams",
-    "ns_coeffs",
-    "last_momentum",
-    "last_rate",
-    "last_gain",
-    "grad_norm",
-    "ratios",
-}
-# Bookkeeping that is carried where it has a place, and is no loss where it has none.
-_DISPENSABLE = {"SkipCountState", "ApplyIfFiniteState", "NarrowMomentsState", "NoiseState"}
-# The second is AdaScale's place in its schedule.
-_STEP_COUNTS = {"count", "base_steps"}
-_WINDOWS = {"AccumulateState", "MultiStepsState"}
+from gradtx.tree import FlatTree, Keys
+from gradtx.tree.paths import unbox
 
 
 class _Entry(NamedTuple):
     """One array of a state. `place` says where in the chain its transform stands."""
 
     place: Keys
-    kind: str
+    name: str
     field: str
-    keys: Keys
+    kind: str
+    role: Role
     value: Any
 
     @property
-    def name(self) -> str:
-        return "/".join((self.field, *self.keys))
+    def is_count(self) -> bool:
+        """AdaScale's place in its schedule is no whole number, and is matched like a moment."""
+        return self.role in ("count", "step") and not is_trainable(self.value)
+
+
+_Pairs = list[tuple[_Entry, _Entry]]
 
 
 def _map_entries(
@@ -60,33 +47,34 @@ def _map_entries(
 ) -> Any:
     """Replace each array of a state by what `function` makes of its entry."""
     if hasattr(node, "_fields"):
-        kind = _SAME_KIND.get(type(node).__name__, type(node).__name__)
-        # Momentum after the rate, as in LARS, has another sign and unit than momentum before it.
-        kind += " after the rate" if kind == "TraceState" and after_rate else ""
+        kind, roles, _ = declaration_of(node) or foreign_declaration(node)
+        # Momentum after the learning rate, as in LARS, has another sign and unit than before it.
+        kind += " after the learning rate" if kind == MOMENTUM and after_rate else ""
 
         def mapped(field: str, value: Any) -> Any:
-            is_state = isinstance(value, tuple) and type(value).__name__.endswith("State")
-            if is_state or "state" in field:
+            if roles[field] in ("inner", "groups"):
                 return _map_entries(function, value, (*place, field), after_rate)
             flat = FlatTree(value)
-            return flat.rebuild(
-                function(_Entry(place, kind, field, keys, leaf)) if is_array(leaf) else leaf
-                for keys, leaf in zip(flat.keys, flat.leaves, strict=True)
+            return flat.replace(
+                {
+                    keys: function(
+                        _Entry(place, "/".join((field, *keys)), field, kind, roles[field], x)
+                    )
+                    for keys, x in flat.arrays().items()
+                    if is_array(x)
+                }
             )
 
-        return type(node)(*(mapped(*pair) for pair in zip(node._fields, node, strict=True)))
+        return type(node)(*map(mapped, node._fields, node))
     if isinstance(node, dict):
         return {k: _map_entries(function, v, (*place, str(k)), after_rate) for k, v in node.items()}
     if isinstance(node, tuple | list):
-        kinds = [
-            type(each).__name__ for each in node if type(each).__name__ != "MasterWeightsState"
-        ]
-        # Optax's constant rate leaves no mark, but a step that ends a chain must come after it.
-        late = [
-            0 < i == len(kinds) - 1 or not _RATES.isdisjoint(kinds[:i]) for i in range(len(node))
-        ]
+        last = sum(not isinstance(each, MasterWeightsState) for each in node) - 1
+        rates = [(d := declaration_of(each)) and d.fields("learning_rate") for each in node]
+        # A constant scale leaves no mark, but a step that ends a chain must come after it.
         return type(node)(
-            _map_entries(function, each, (*place, str(i)), late[i]) for i, each in enumerate(node)
+            _map_entries(function, each, (*place, str(i)), 0 < i == last or any(rates[:i]))
+            for i, each in enumerate(node)
         )
     if jax.tree.leaves(node):
         raise TypeError(
@@ -99,33 +87,27 @@ def _map_entries(
 def _entries(state: Any) -> list[_Entry]:
     found: list[_Entry] = []
     _map_entries(found.append, state)
-    return [entry for entry in found if entry.field not in _NOT_CARRIED]
+    return [entry for entry in found if entry.role not in ("learning_rate", "report", "setting")]
 
 
-def _as_accumulate(old: list[_Entry]) -> Iterator[_Entry]:
-    """optax.MultiSteps keeps a running mean, where `accumulate` keeps a sum and its weight."""
-    calls = {entry.place: entry.value for entry in old if entry.field == "mini_step"}
-    for entry in old:
-        if entry.kind != "MultiStepsState":
-            yield entry
-            continue
-        entry = entry._replace(kind="AccumulateState")
-        if entry.field == "acc_grads":
-            entry = entry._replace(
-                field="grad_sum", value=widen(entry.value) * int(calls[entry.place])
-            )
-        if entry.field == "mini_step":
-            yield entry._replace(field="total_weight")
-        yield entry
+def _converted(old: Any, new: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """`old` with its states of one of Optax's classes converted, unless `new` has those too."""
+    while not instances(new, kind) and instances(old, kind):
+        old = jax.tree.map(
+            lambda node: convert(node) if isinstance(node, kind) else node,
+            old,
+            is_leaf=lambda node: isinstance(node, kind),
+        )
+    return old
 
 
-def _match_moments(new: list[_Entry], old: list[_Entry]) -> list[tuple[_Entry, _Entry]]:
+def _match_moments(new: list[_Entry], old: list[_Entry]) -> _Pairs:
     """Each new entry that has an old one of its kind, field and parameter, with that one."""
     groups: dict[Any, tuple[list[_Entry], ...]] = collections.defaultdict(lambda: ([], []))
     for side, entries in enumerate((new, old)):
         for entry in entries:
             groups[entry.kind, entry.name][side].append(entry)
-    pairs: list[tuple[_Entry, _Entry]] = []
+    pairs: _Pairs = []
     for (kind, name), (takers, givers) in groups.items():
         if takers and givers:
             checks.require(
@@ -136,52 +118,49 @@ def _match_moments(new: list[_Entry], old: list[_Entry]) -> list[tuple[_Entry, _
             )
             pairs += zip(takers, givers, strict=True)
     for taker, giver in pairs:
+        shape, was = jnp.shape(taker.value), jnp.shape(giver.value)
+        # Optax drops the axis along which a factor has size 1.
+        fitting = [shape] + [shape[:a] + shape[a + 1 :] for a, n in enumerate(shape) if n == 1]
         checks.require(
-            jnp.shape(taker.value) == jnp.shape(giver.value),
-            f'"{taker.name}" had shape {jnp.shape(giver.value)} and now has '
-            f"{jnp.shape(taker.value)}. To start it afresh, name it in drop.",
+            was in fitting,
+            f'"{taker.name}" had shape {was} and now has {shape}. '
+            "To start it afresh, name it in drop.",
         )
     return pairs
 
 
-def _check_nothing_is_lost(old: list[_Entry], pairs: list[tuple[_Entry, _Entry]]) -> None:
+def _check_nothing_is_lost(old_state: Any, old: list[_Entry], pairs: _Pairs) -> None:
     carried = {id(giver) for _, giver in pairs}
-    between_windows = {e.place for e in old if e.field == "mini_step" and int(e.value) == 0}
+    windows = instances(old_state, AccumulateState | optax.MultiStepsState)
+    finished = {place for place, window in windows.items() if int(unbox(window.mini_step)) == 0}
     for entry in old:
         checks.require(
-            id(entry) in carried
-            or entry.kind in _DISPENSABLE
-            or (entry.kind, entry.field) == ("CountExamplesState", "excess")
-            or (entry.kind in _WINDOWS and entry.place in between_windows),
+            id(entry) in carried or entry.role == "statistic" or entry.place in finished,
             f'"{entry.name}" of {entry.kind} has no place in the new state and would be lost. '
             f'If that is meant, pass drop="{entry.field}".',
         )
 
 
 def _counts(
-    new: list[_Entry], old: list[_Entry], pairs: list[tuple[_Entry, _Entry]], step: int | None
+    new: list[_Entry], old: list[_Entry], pairs: _Pairs, step: int | None
 ) -> Iterator[tuple[_Entry, int]]:
     """Each new count that continues an old one, with its value."""
-    old_counts = {entry.place: int(entry.value) for entry in old if entry.field == "count"}
-    old_moments, new_moments = (
-        {e.place for e in side if e.field != "count"} for side in (old, new)
-    )
-    schedules = {place: n for place, n in old_counts.items() if place not in old_moments}
+    counts = {entry.place: int(entry.value) for entry in old if entry.is_count}
+    schedules = {e.place: counts[e.place] for e in old if e.is_count and e.role == "step"}
     carried = {id(taker) for taker, _ in pairs}
-    for entry in (e for e in new if e.field in _STEP_COUNTS and id(e) not in carried):
-        if entry.field == "count" and entry.place in new_moments:
+    for entry in (e for e in new if e.role in ("count", "step") and id(e) not in carried):
+        if entry.role == "count":
             # A bias correction counts the steps that its own moments have seen.
             sources = {giver.place for taker, giver in pairs if taker.place == entry.place}
             if not sources:
                 continue
-            values = {old_counts[place] for place in sources if place in old_counts}
+            values = {counts[place] for place in sources if place in counts}
         else:
             values = set(schedules.values()) if step is None else {step}
             if len(values) > 1 and entry.place in schedules:
                 values = {schedules[entry.place]}
-        values = values or (set(old_counts.values()) if step is None else {step})
-        if len(values) != 1 and step is not None:
-            values = {step}
+        if len(values) != 1:
+            values = (values or set(counts.values())) if step is None else {step}
         checks.require(
             len(values) == 1,
             f"the step count for {entry.kind} is ambiguous: the old state has "
@@ -191,8 +170,8 @@ def _counts(
 
 
 def _like(template: Any, value: Any) -> jax.Array:
-    """A copy of `value` with the dtype and sharding of `template`."""
-    copy = jnp.array(value, jnp.result_type(template))
+    """A copy of `value` with the type and sharding of `template`."""
+    copy = jnp.array(value, jnp.result_type(template)).reshape(jnp.shape(template))
     if isinstance(template, jax.Array) and template.committed:
         return put(copy, template.sharding)
     return jnp.asarray(np.asarray(copy)) if copy.committed else copy
@@ -231,27 +210,28 @@ def adopt_state(
     """
     globs = [drop] if isinstance(drop, str) else list(drop)
     step = None if step is None else checks.count("step", step, 0)
+    if instances(new_state, AccumulateState):
+        old_state = _converted(old_state, new_state, optax.MultiStepsState, as_accumulate)
+    old_state = _converted(old_state, new_state, optax.FactoredState, as_factored)
     new, old = _entries(new_state), _entries(old_state)
-    if any(entry.kind == "AccumulateState" for entry in new):
-        old = list(_as_accumulate(old))
-    kept = [entry for entry in old if entry.field != "count"]
+    kept = [entry for entry in old if not entry.is_count]
     for glob in globs:
         dropped = {id(e) for e in old if e.field == glob or fnmatch.fnmatchcase(e.name, glob)}
         checks.require(dropped, f'drop="{glob}" matches nothing in the old state.')
         kept = [entry for entry in kept if id(entry) not in dropped]
-    pairs = _match_moments([entry for entry in new if entry.field != "count"], kept)
-    _check_nothing_is_lost(kept, pairs)
-    values = {taker[:4]: giver.value for taker, giver in pairs}
-    values |= {entry[:4]: count for entry, count in _counts(new, old, pairs, step)}
-    for entry in (e for e in new if (e.kind, e.field) == ("CountExamplesState", "examples")):
+    pairs = _match_moments([entry for entry in new if not entry.is_count], kept)
+    _check_nothing_is_lost(old_state, kept, pairs)
+    values = {taker[:2]: giver.value for taker, giver in pairs}
+    values |= {entry[:2]: count for entry, count in _counts(new, old, pairs, step)}
+    for entry in (e for e in new if e.role == "examples"):
         if examples is not None:
-            values[entry[:4]] = float(checks.count("examples", examples, 0))
+            values[entry[:2]] = float(checks.count("examples", examples, 0))
         checks.require(
-            entry[:4] in values,
+            entry[:2] in values,
             "the old state counts no examples, so count_examples would start again. "
-            "Pass the rows or tokens seen so far as examples=.",
+            "Pass the examples or tokens seen so far as examples=.",
         )
     return _map_entries(
-        lambda entry: _like(entry.value, values[entry[:4]]) if entry[:4] in values else entry.value,
+        lambda entry: _like(entry.value, values[entry[:2]]) if entry[:2] in values else entry.value,
         new_state,
     )

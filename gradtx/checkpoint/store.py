@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import checks
-from gradtx.base.dtypes import is_array
+from gradtx.base.dtypes import is_key
 from gradtx.base.extras import import_extra
 from gradtx.base.protocol import PyTree
-from gradtx.train.objective import is_key
+from gradtx.engine.state import instances
 from gradtx.train.parameters import refuse_objects
-from gradtx.tree.paths import FlatTree, Keys
+from gradtx.train.state import TrainState
+from gradtx.tree import FlatTree, Keys
 
 FORMAT_VERSION = 1
 _PREFIX = "gradtx"
@@ -33,7 +34,7 @@ def _location(directory: str | os.PathLike[str]) -> str:
 
 def _arrays_of(tree: FlatTree) -> dict[Keys, Any]:
     refuse_objects(checks.caller(), tree.tree)
-    return {keys: leaf for keys, leaf in zip(tree.keys, tree.leaves, strict=True) if is_array(leaf)}
+    return tree.arrays()
 
 
 def _raw(leaf: Any) -> Any:
@@ -169,14 +170,16 @@ def restore(
     tree = FlatTree(target)
     wanted = _arrays_of(tree)
     manifest = read("manifest", ocp.JsonCheckpointHandler(), ocp.args.JsonRestore())
-    names = _match(str(folder), manifest, wanted)
+    names = _match(str(folder), manifest, wanted, _dispensable_masters(tree))
     requests = {names[keys]: _request(_raw(leaf)) for keys, leaf in wanted.items() if np.size(leaf)}
+    # What the target lacks is read too, so that every checksum is compared.
+    requests |= {n: _request(None) for n in manifest.get("checksums", ()) if n not in requests}
     args = ocp.args.PyTreeRestore(dict.fromkeys(requests, 0), restore_args=requests)
     values = read("arrays", ocp.PyTreeCheckpointHandler(), args)
     if _checksums(values) != manifest.get("checksums"):
         raise damaged
     return tree.replace(
-        {keys: _like(wanted[keys], values[name]) for keys, name in names.items() if name in values}
+        {k: _like(leaf, values[names[k]]) for k, leaf in wanted.items() if names[k] in values}
     )
 
 
@@ -186,7 +189,18 @@ def _checkpoints_in(location: str) -> dict[int, Any]:
     return {checkpoint.step: checkpoint.path for checkpoint in found}
 
 
-def _match(folder: str, manifest: dict[str, Any], wanted: dict[Keys, Any]) -> dict[Keys, str]:
+def _dispensable_masters(target: FlatTree) -> set[Keys]:
+    """Frozen parameters once had master weights, which only repeat their values."""
+    return {
+        (*place, "master", *keys)
+        for place, state in instances(target.tree, TrainState).items()
+        for keys in FlatTree(state.params).arrays()
+    }
+
+
+def _match(
+    folder: str, manifest: dict[str, Any], wanted: dict[Keys, Any], dispensable: set[Keys]
+) -> dict[Keys, str]:
     """The stored name of each wanted leaf, once it is certain that nothing is lost or made up."""
     checks.require(
         manifest["format_version"] <= FORMAT_VERSION,
@@ -194,7 +208,8 @@ def _match(folder: str, manifest: dict[str, Any], wanted: dict[Keys, Any]) -> di
         f"{FORMAT_VERSION}. Upgrade gradtx.",
     )
     stored = {tuple(entry["path"]): entry for entry in manifest["leaves"]}
-    problems = [f'"{"/".join(keys)}" is not in the target' for keys in stored if keys not in wanted]
+    extra = [keys for keys in stored if keys not in wanted and keys not in dispensable]
+    problems = [f'"{"/".join(keys)}" is not in the target' for keys in extra]
     for keys, leaf in wanted.items():
         path, raw, entry = "/".join(keys), _raw(leaf), stored.get(keys)
         if entry is None:

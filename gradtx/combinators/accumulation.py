@@ -1,5 +1,6 @@
 """Gradient accumulation for loops that feed one microbatch a call."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,13 +11,19 @@ from gradtx.base import checks
 from gradtx.base.numerics import increment, weighted, zero_count
 from gradtx.base.protocol import AnyTransform, PyTree, Transform
 from gradtx.combinators.conditional import run_if
-from gradtx.engine.flow import Flow
-from gradtx.engine.rule import moment_at
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_stage, as_transform
-from gradtx.tree.paths import FlatTree
+from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
+from gradtx.engine.rule import moments_at
+from gradtx.tree import FlatTree
 
 
+@declare_state(
+    "accumulate",
+    mini_step="progress",
+    gradient_step="progress",
+    total_weight="progress",
+    grad_sum="moment",
+    inner_state="inner",
+)
 class AccumulateState(NamedTuple):
     """`mini_step` counts the calls of this window, and `gradient_step` the finished windows."""
 
@@ -27,27 +34,23 @@ class AccumulateState(NamedTuple):
     inner_state: Any
 
 
-class _Accumulate(Stage):
-    def __init__(self, inner: Stage, every: Any) -> None:
-        self._inner = inner
-        self._every = every
-
-    def children(self) -> tuple[Stage, ...]:
-        return (self._inner,)
+@dataclasses.dataclass
+class _Accumulate(Wrapper):
+    every: Any
 
     def init(self, scope: Scope) -> AccumulateState:
         sums, no_weight = scope.map(jnp.zeros_like), jnp.zeros((), jnp.float32)
-        return AccumulateState(zero_count(), zero_count(), no_weight, sums, self._inner.init(scope))
+        return AccumulateState(zero_count(), zero_count(), no_weight, sums, self.inner.init(scope))
 
     def run(self, flow: Flow, scope: Scope, state: AccumulateState) -> Pending:
         given = flow.weight("accumulate")
         weight = jnp.ones((), jnp.float32) if given is None else given
-        every = self._every(state.gradient_step) if callable(self._every) else self._every
+        every = self.every(state.gradient_step) if callable(self.every) else self.every
         full = state.mini_step + 1 >= jnp.asarray(every, jnp.int32)
         total_weight = state.total_weight + weight
         stored = FlatTree(state.grad_sum)
         sums = {
-            index: _add(moment_at("accumulate", flow, index, stored), grad, weight)
+            index: _add(moments_at("accumulate", flow, index, {"sum": stored})["sum"], grad, weight)
             for index, grad in flow.values(scope).items()
         }
 
@@ -59,7 +62,7 @@ class _Accumulate(Stage):
             return means
 
         due = full & (total_weight != 0)
-        inner_state = run_if(due, self._inner, flow, scope, state.inner_state, window)
+        inner_state = run_if(due, self.inner, flow, scope, state.inner_state, window)
         # Cleared by choice and not by multiplying, so that a NaN cannot outlive its window.
         cleared = {scope.tree.keys[i]: jnp.where(full, 0, total) for i, total in sums.items()}
         return lambda: AccumulateState(

@@ -1,5 +1,6 @@
 """Leaving out steps whose gradient would do lasting harm."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,7 @@ from gradtx.base import checks
 from gradtx.base.numerics import increment, zero_count
 from gradtx.base.protocol import AnyTransform, Scalar, Transform
 from gradtx.combinators.conditional import run_if
-from gradtx.engine.flow import Flow
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_stage, as_transform
+from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
 from gradtx.tree.norms import norm_of_leaves
 from gradtx.tree.shards import as_varying
 
@@ -19,6 +18,14 @@ from gradtx.tree.shards import as_varying
 _MEMORY = 10
 
 
+@declare_state(
+    "skip_nonfinite",
+    skipped="statistic",
+    skipped_in_a_row="statistic",
+    finite_steps="statistic",
+    typical_norm="statistic",
+    metrics=lambda state: {"skipped": state.skipped, "skipped_in_a_row": state.skipped_in_a_row},
+)
 class SkipCountState(NamedTuple):
     """`typical_norm` is a moving average of the `finite_steps` finite norms so far."""
 
@@ -27,10 +34,8 @@ class SkipCountState(NamedTuple):
     finite_steps: jax.Array
     typical_norm: jax.Array
 
-    def reported(self) -> dict[str, jax.Array]:
-        return {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
 
-
+@declare_state("skip_nonfinite", skips="inner", inner_state="inner")
 class SkipState(NamedTuple):
     skips: SkipCountState
     inner_state: Any
@@ -70,16 +75,12 @@ def judge(
     )
 
 
-class _SkipNonfinite(Stage):
-    def __init__(self, inner: Stage, spike_factor: Scalar | None) -> None:
-        self._inner = inner
-        self._spike_factor = spike_factor
-
-    def children(self) -> tuple[Stage, ...]:
-        return (self._inner,)
+@dataclasses.dataclass
+class _SkipNonfinite(Wrapper):
+    spike_factor: Scalar | None
 
     def init(self, scope: Scope) -> SkipState:
-        return SkipState(no_skips(), self._inner.init(scope))
+        return SkipState(no_skips(), self.inner.init(scope))
 
     def run(self, flow: Flow, scope: Scope, state: SkipState) -> Pending:
         grads = flow.values(scope)
@@ -90,13 +91,13 @@ class _SkipNonfinite(Stage):
             grads = {index: jnp.where(empty, 0, grad) for index, grad in grads.items()}
         trained = self.trained(scope)
         judged = [grads[index] for index in trained.active]
-        norm = norm_of_leaves(judged, flow.axes(trained), may_overflow=True)
+        norm = norm_of_leaves(judged, trained.mesh_axes(), may_overflow=True)
         if mapped := jax.sharding.get_abstract_mesh().manual_axes:
             # Devices may hold different pieces of the gradient, and must all decide alike.
             norm = jax.lax.stop_gradient(jnp.where(jnp.isnan(norm), jnp.inf, norm))
             norm = jax.lax.pmax(as_varying(norm, mapped), mapped)
-        good, skips = judge(state.skips, norm, self._spike_factor)
-        inner = run_if(good, self._inner, flow, scope, state.inner_state, lambda: flow.fork(grads))
+        good, skips = judge(state.skips, norm, self.spike_factor)
+        inner = run_if(good, self.inner, flow, scope, state.inner_state, lambda: flow.fork(grads))
         return lambda: SkipState(skips, inner)
 
 

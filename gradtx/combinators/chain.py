@@ -1,24 +1,23 @@
 """`chain`, and `freeze`, which acts on the whole chain that it stands in."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 
 from gradtx.base import checks
 from gradtx.base.protocol import AnyTransform, EmptyState, Transform
-from gradtx.engine.flow import Flow
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_stage, as_transform
-from gradtx.tree.selection import Choice, Selection
+from gradtx.engine import Flow, Pending, Scope, Stage, as_stage, as_transform
+from gradtx.precision.master_weights import run_with_masters_last
+from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
 
 
+@dataclasses.dataclass
 class _Freeze(Stage):
-    def __init__(self, mask: Selection, stacked: Selection) -> None:
-        self._mask = mask
-        self._stacked = stacked
+    mask: Selection
 
     def frozen(self, scope: Scope) -> Scope:
-        return scope.chosen(self._mask, self._stacked.stacked_axes(scope.tree, scope.active))
+        return scope.chosen(self.mask)
 
     def trained(self, scope: Scope) -> Scope:
         return scope.apart_from(self.frozen(scope).active)
@@ -62,9 +61,7 @@ class _Chain(Stage):
         for freeze in self._freezes:
             freeze.run(flow, scope, EmptyState())
         trained = self._unfrozen(scope)
-        pending = [
-            stage.run(flow, trained, own) for stage, own in zip(self._stages, state, strict=True)
-        ]
+        pending = run_with_masters_last(flow, trained, zip(self._stages, state, strict=True))
         return lambda: tuple(new_state() for new_state in pending)
 
 
@@ -85,7 +82,7 @@ def chain(*args: AnyTransform) -> Transform:
 
 
 @checks.names_errors
-def freeze(mask: Choice, *, stacked: Choice = None) -> Transform:
+def freeze(mask: Choice, *, stacked: Choice = None, axes: AxesByGlob = None) -> Transform:
     """Keep the chosen leaves as they are.
 
     Wherever it stands in a gradtx chain, the whole chain ignores those leaves: they have no
@@ -94,6 +91,7 @@ def freeze(mask: Choice, *, stacked: Choice = None) -> Transform:
     Args:
         mask: The leaves to freeze.
         stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
+        axes: `Axes` by glob, for the same.
 
     Examples:
         >>> clipping = gradtx.clip_by_global_norm(1.0)
@@ -103,6 +101,4 @@ def freeze(mask: Choice, *, stacked: Choice = None) -> Transform:
         >>> float(updates["base"]), float(updates["head"])
         (0.0, -1.0)
     """
-    return as_transform(
-        _Freeze(Selection("mask", mask), Selection.of("stacked", stacked, default=False))
-    )
+    return as_transform(_Freeze(Selection("mask", mask, AxisSpec.of(stacked, axes))))

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 
 from gradtx.base.checks import is_traced
 from gradtx.base.dtypes import typed_like
-from gradtx.engine.flow import Flow
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Stage
+from gradtx.engine import Flow, Scope, Stage
 from gradtx.tree.shards import as_varying
 
 
@@ -26,7 +24,7 @@ def run_if(
     def run() -> Any:
         own = fork()
         pending = inner.run(own, scope, state)
-        updates = own.finish(scope)
+        updates = own.handed_on(scope)
         new_state = typed_like(state, pending())
         results.append(jax.tree.map(jax.typeof, (updates, new_state)))
         return updates, new_state
@@ -42,7 +40,6 @@ def run_if(
     updates, state = jax.lax.cond(due, run, rest) if is_traced(due) else run() if due else rest()
     for index, update in updates.items():
         flow.put(index, update)
-    flow.close_mastered(scope, state)
     return state
 
 

@@ -1,5 +1,6 @@
 """Hyperparameters that follow the examples or tokens seen, and not the steps."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,11 +9,25 @@ import jax.numpy as jnp
 
 from gradtx.base import checks
 from gradtx.base.protocol import AnyTransform, Transform
-from gradtx.engine.flow import Flow
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_stage, as_transform
+from gradtx.engine import (
+    Flow,
+    Pending,
+    Scope,
+    Stage,
+    Wrapper,
+    as_stage,
+    as_transform,
+    declare_state,
+)
 
 
+@declare_state(
+    "count_examples",
+    examples="examples",
+    excess="statistic",
+    inner_state="inner",
+    metrics=lambda state: {"examples": state.examples},
+)
 class CountExamplesState(NamedTuple):
     """`excess` is what rounding has added to `examples`, so that trillions still add up."""
 
@@ -20,24 +35,14 @@ class CountExamplesState(NamedTuple):
     excess: jax.Array
     inner_state: Any
 
-    def reported(self) -> dict[str, jax.Array]:
-        return {"examples": self.examples}
 
-
-class _CountExamples(Stage):
-    def __init__(self, build: Callable[[jax.Array], AnyTransform]) -> None:
-        self._build = build
-        self._first = self._inner(jnp.zeros((), jnp.float32))
-
-    def _inner(self, examples: jax.Array) -> Stage:
-        return as_stage("the result of build", self._build(examples))
-
-    def children(self) -> tuple[Stage, ...]:
-        return (self._first,)
+@dataclasses.dataclass
+class _CountExamples(Wrapper):
+    build: Callable[[jax.Array], Stage]
 
     def init(self, scope: Scope) -> CountExamplesState:
         zeros = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32)
-        return CountExamplesState(*zeros, self._first.init(scope))
+        return CountExamplesState(*zeros, self.inner.init(scope))
 
     def run(self, flow: Flow, scope: Scope, state: CountExamplesState) -> Pending:
         weight = flow.weight("count_examples")
@@ -46,7 +51,7 @@ class _CountExamples(Stage):
                 "count_examples: needs the size of each batch. Call update(..., weight=n) with "
                 "its rows or tokens over all devices, as data_parallel does."
             )
-        pending = self._inner(state.examples).run(flow, scope, state.inner_state)
+        pending = self.build(state.examples).run(flow, scope, state.inner_state)
         added = weight - state.excess
         examples = state.examples + added
         return lambda: CountExamplesState(examples, examples - state.examples - added, pending())
@@ -71,4 +76,8 @@ def count_examples(build: Callable[[jax.Array], AnyTransform]) -> Transform:
         -0.75
     """
     checks.function("build", build)
-    return as_transform(_CountExamples(build))
+
+    def stage_at(examples: jax.Array) -> Stage:
+        return as_stage("the result of build", build(examples))
+
+    return as_transform(_CountExamples(stage_at(jnp.zeros((), jnp.float32)), stage_at))

@@ -2,18 +2,17 @@
 
 import html
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
 from gradtx.base import checks
 from gradtx.base.protocol import PyTree
-from gradtx.engine.flow import Flow
-from gradtx.tree.norms import sum_of_squares
-from gradtx.tree.selection import Choice, Selection
+from gradtx.base.tables import table_text
+from gradtx.engine import Leaf, Moments, per_leaf
+from gradtx.tree import AxesByGlob, Choice
 
 _HEADER = ["layer", "‖w‖", "‖g‖", "‖w‖/‖g‖", ""]
 
@@ -21,7 +20,7 @@ _HEADER = ["layer", "‖w‖", "‖g‖", "‖w‖/‖g‖", ""]
 class LayerReport(list[dict[str, Any]]):
     """A list with a dict for each layer, which prints as a table.
 
-    The keys are `name`, `path`, `layer` (the indices along a stacked leaf's leading axes),
+    The keys are `name`, `path`, `layer` (the indices along a leaf's layers, experts and parts),
     `weight_norm`, `grad_norm`, `ratio` and `limiting`.
     """
 
@@ -41,12 +40,7 @@ class LayerReport(list[dict[str, Any]]):
         ]
 
     def __repr__(self) -> str:
-        lines = [_HEADER, *self._cells()]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(
-            "  ".join(map(format, line, map("{}{}".format, "<>>><", widths))).rstrip()
-            for line in lines
-        )
+        return table_text([_HEADER, *self._cells()], "<>>><")
 
     def _repr_html_(self) -> str:
         def line(tag: str, name: str, others: list[str]) -> str:
@@ -61,11 +55,17 @@ class LayerReport(list[dict[str, Any]]):
         return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
 
 
-def _norms(array: jax.Array, stacked_axes: int) -> np.ndarray:
-    norms: Any = jnp.sqrt(sum_of_squares(array, stacked_axes))
-    if not norms.is_fully_addressable:
-        norms = multihost_utils.process_allgather(norms, tiled=True)
-    return np.asarray(norms)
+def _measure(g: jax.Array, leaf: Leaf) -> tuple[jax.Array, Moments]:
+    return g, {"norms": leaf.norms(g)[0]}
+
+
+class _Norms(NamedTuple):
+    norms: dict[str, jax.Array]
+
+
+def _on_host(norms: jax.Array) -> np.ndarray:
+    whole = norms.is_fully_addressable
+    return np.asarray(norms if whole else multihost_utils.process_allgather(norms, tiled=True))
 
 
 def _row(path: str, layer: tuple[int, ...], weight_norm: float, grad_norm: float) -> dict[str, Any]:
@@ -82,7 +82,12 @@ def _row(path: str, layer: tuple[int, ...], weight_norm: float, grad_norm: float
 
 @checks.names_errors
 def layer_report(
-    params: PyTree, grads: PyTree, *, stacked: Choice = None, exclude: Choice = None
+    params: PyTree,
+    grads: PyTree,
+    *,
+    stacked: Choice = None,
+    axes: AxesByGlob = None,
+    exclude: Choice = None,
 ) -> LayerReport:
     """Each layer's `‖w‖`, `‖g‖` and their ratio. Call it outside `jit`.
 
@@ -93,6 +98,7 @@ def layer_report(
         params: The parameters.
         grads: Their gradient.
         stacked: The leaves whose leading axis counts layers, each with a row of its own.
+        axes: `Axes` by glob, for layers along other axes, experts and fused matrices.
         exclude: Leaves to leave out, such as `gradtx.vectors`: a bias that started at zero has a
             small ratio, and seldom matters.
 
@@ -107,15 +113,17 @@ def layer_report(
         not checks.is_traced(*jax.tree.leaves((params, grads))),
         "it cannot run under jit. Return the gradient from the jitted function, and call it there.",
     )
-    flow = Flow("layer_report", grads, params, {})
-    axes = Selection.of("stacked", stacked, default=False).stacked_axes(
-        flow.tree, flow.scope.active
+    tx = per_leaf(
+        _measure,
+        exclude=exclude,
+        stacked=stacked,
+        axes=axes,
+        record="norms",
     )
-    scope = flow.scope.without(Selection.of("exclude", exclude, default=False), axes)
+    of_grads, of_weights = (tx.update(x, _Norms({}), params)[1].norms for x in (grads, params))
     report = LayerReport()
-    for index, grad in flow.values(scope).items():
-        w, g = _norms(flow.params[index], axes[index]), _norms(grad, axes[index])
-        path = flow.tree.paths[index]
+    for path, norms in of_grads.items():
+        w, g = _on_host(of_weights[path]), _on_host(norms)
         report += [_row(path, at, float(w[at]), float(g[at])) for at in np.ndindex(w.shape)]
     broken = [row for row in report if not math.isfinite(row["weight_norm"] + row["grad_norm"])]
     moving = [row for row in report if row["weight_norm"] and row["grad_norm"]]

@@ -9,10 +9,13 @@ from typing import Any, Literal
 import numpy as np
 
 from gradtx.base import checks
-from gradtx.optimizers.adaptive import adagrad, adam, adamw, rmsprop
-from gradtx.optimizers.layerwise import lamb, lars
+from gradtx.optimizers.adagrad import adagrad
+from gradtx.optimizers.adam import adam, adamw
 from gradtx.optimizers.muon import muon
-from gradtx.optimizers.sgd import nesterov, sgd
+from gradtx.optimizers.nesterov import nesterov
+from gradtx.optimizers.rmsprop import rmsprop
+from gradtx.optimizers.sgd import sgd
+from gradtx.optimizers.trust_ratio import lamb, lars
 
 # The power of the batch's growth by which each rule multiplies the rate.
 RATE_POWERS = {"linear": 1.0, "sqrt": 0.5, "sde": 0.5}

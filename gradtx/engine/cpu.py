@@ -1,7 +1,7 @@
-"""How jobs that take norms are arranged on a CPU. No other platform runs this code.
+"""How steps that take norms are arranged on a CPU. No other platform runs this code.
 
 Left alone, XLA's CPU scheduler stores every leaf's direction before it takes any norm, and pays a
-page fault for each page of that scratch memory on every step. So jobs take turns here: each waits
+page fault for each page of that scratch memory on every step. So steps take turns here: each waits
 for a signal from the one before it, and all reuse one buffer that stays in the cache.
 
 A signal is "a sum of squares is negative". That is always false, even for NaN, so no value crosses
@@ -9,16 +9,16 @@ between leaves, but the compiler cannot know it before it has the sum.
 """
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.base.dtypes import is_narrow
-from gradtx.engine.leaf import Job, LeafResult, run_rules
+from gradtx.base.dtypes import is_low_precision
+from gradtx.engine.leaf_step import LeafResult, LeafStep, run_rules
 from gradtx.tree.norms import SMALL, like_groups
 from gradtx.tree.shards import varying_axes
 
@@ -29,56 +29,58 @@ _SLICES = 16
 _MANY = 128
 
 
-def run_in_turns(jobs: Sequence[Job]) -> list[LeafResult]:
-    """The result of each job."""
+def run_in_turns(steps: Sequence[LeafStep]) -> list[LeafResult]:
+    """The result of each step."""
     results: dict[int, LeafResult] = {}
     # One for each set of varying axes: a replicated leaf must not come to look as if it varied.
     signals: dict[Hashable, jax.Array] = {}
-    for members in like_groups([job.update for job in jobs], _kinds(jobs)):
-        group = [jobs[index] for index in members]
+    for members in like_groups([step.update for step in steps], _kinds(steps)):
+        group = [steps[index] for index in members]
         first, axes = group[0], varying_axes(group[0].update)
         signal = signals.get(axes, jnp.array(False))
         if len(group) > 1:
             done, signals[axes] = _together(group, signal)
         elif first.update.size >= SMALL:
-            done, signals[axes] = (_in_slices if _is_huge(first) else _alone)(first, signal)
+            axis = _axis_to_slice(first)
+            arrange = _alone if axis is None else functools.partial(_in_slices, axis=axis)
+            done, signals[axes] = arrange(first, signal)
         else:
             done = [run_rules(first)]
         results |= dict(zip(members, done, strict=True))
-    return [results[index] for index in range(len(jobs))]
+    return [results[index] for index in range(len(steps))]
 
 
-def _kinds(jobs: Sequence[Job]) -> list[Hashable]:
-    """The same for jobs that are worth stacking together."""
-    kinds = [_kind(job) for job in jobs]
+def _kinds(steps: Sequence[LeafStep]) -> list[Hashable]:
+    """The same for steps that are worth stacking together."""
+    kinds = [_kind(step) for step in steps]
     counts = collections.Counter(kinds)
     return [kind if counts[kind] >= _MANY else index for index, kind in enumerate(kinds)]
 
 
-def _kind(job: Job) -> Hashable:
-    """Equal for jobs that differ only in the values of their leaves."""
-    scalars = tuple(map(id, jax.tree.leaves([operands.scalars for operands in job.operands])))
-    leaves, treedef = jax.tree.flatten(job)
+def _kind(step: LeafStep) -> Hashable:
+    """Equal for steps that differ only in the values of their leaves."""
+    scalars = tuple(map(id, jax.tree.leaves([call.scalars for call in step.calls])))
+    leaves, treedef = jax.tree.flatten(step)
     return treedef, scalars, tuple(map(jax.typeof, leaves))
 
 
-def _is_huge(job: Job) -> bool:
+def _axis_to_slice(step: LeafStep) -> int | None:
+    """For a huge leaf, an axis that its first sum runs over."""
     # A slice of a leaf that the compiler has spread over devices would have to be gathered.
-    mesh = jax.typeof(job.update).sharding.mesh
-    whole_here = mesh.size <= 1 or mesh.are_all_axes_manual
-    return job.update.size >= _HUGE and whole_here and job.update.ndim > _layer_axes(job)
+    mesh = jax.typeof(step.update).sharding.mesh
+    is_whole_here = mesh.size <= 1 or mesh.are_all_axes_manual
+    if step.update.size < _HUGE or not is_whole_here or any(c.axes.parts for c in step.calls):
+        return None
+    over = run_rules.eval_shape(step).sums[0].over
+    return max(over, key=lambda axis: min(step.shape[axis], _SLICES), default=None)
 
 
-def _layer_axes(job: Job) -> int:
-    return max(call.stacked_axes for call in job.calls)
-
-
-def _after(signal: jax.Array, job: Job) -> Job:
+def _after(signal: jax.Array, step: LeafStep) -> LeafStep:
     # A narrow parameter is widened into scratch memory for its norm, so that must wait too.
-    param = job.param
-    if param is not None and is_narrow(param):
+    param = step.param
+    if param is not None and is_low_precision(param):
         param = jnp.where(signal, 0, param)
-    return dataclasses.replace(job, update=jnp.where(signal, 0, job.update), param=param)
+    return replace(step, update=jnp.where(signal, 0, step.update), param=param)
 
 
 def _signal(*squares: jax.Array) -> jax.Array:
@@ -86,32 +88,30 @@ def _signal(*squares: jax.Array) -> jax.Array:
 
 
 def _corner(array: jax.Array) -> jax.Array:
+    array = jnp.atleast_1d(array)
     return jnp.abs(array[(*[0] * (array.ndim - 1), slice(2))])
 
 
-def _map_arrays(function: Callable[[jax.Array], jax.Array], job: Job) -> Job:
-    """Apply `function` to each array of `job` that is shaped like its leaf."""
-    operands = [own._replace(moments=jax.tree.map(function, own.moments)) for own in job.operands]
-    update, param = jax.tree.map(function, (job.update, job.param))
-    return dataclasses.replace(job, operands=operands, update=update, param=param)
+def _sliced(step: LeafStep, axis: int, cut: Callable[[jax.Array], jax.Array]) -> LeafStep:
+    """`step` with `cut` applied to each array that runs along the leaf's `axis`."""
+    return jax.tree.map(lambda x: cut(x) if jnp.ndim(x) and x.shape[axis] > 1 else x, step)
 
 
 @jax.jit
-def _alone(job: Job, signal: jax.Array) -> tuple[list[LeafResult], jax.Array]:
-    result = run_rules(_after(signal, job))
+def _alone(step: LeafStep, signal: jax.Array) -> tuple[list[LeafResult], jax.Array]:
+    result = run_rules(_after(signal, step))
     # A moment that comes after the norms, as LARS's does, reads the scratch buffer last.
     last = [_corner(moment) for moment in jax.tree.leaves(result.moments)[-1:]]
-    return [result], _signal(result.own_sums[-1], *last)
+    return [result], _signal(result.sums[-1].value, *last)
 
 
-@jax.jit
-def _in_slices(job: Job, signal: jax.Array) -> tuple[list[LeafResult], jax.Array]:
+@functools.partial(jax.jit, static_argnames="axis")
+def _in_slices(step: LeafStep, signal: jax.Array, axis: int) -> tuple[list[LeafResult], jax.Array]:
     """Take a huge leaf's first norms a slice at a time, then run it whole with them known.
 
     The slices are unrolled, because XLA copies a donated array that a loop reads.
     """
-    shape = job.update.shape
-    axis = max(range(_layer_axes(job), len(shape)), key=lambda axis: min(shape[axis], _SLICES))
+    shape = step.update.shape
     length = -(-shape[axis] // _SLICES)
     total: Any = 0
     for start in range(0, shape[axis], length):
@@ -121,29 +121,29 @@ def _in_slices(job: Job, signal: jax.Array) -> tuple[list[LeafResult], jax.Array
             slice_size=min(length, shape[axis] - start),
             axis=axis,
         )
-        part = run_rules(_after(signal, _map_arrays(cut, job)))
-        total = total + part.own_sums[0]
+        part = run_rules(_after(signal, _sliced(step, axis, cut)))
+        total = total + part.sums[0].value
         # With no other reader of the direction, XLA would move the rules into its reduction, and
         # fill a buffer for each of their constants.
         signal = _signal(total, _corner(part.update))
-    return [run_rules(_after(signal, job), [total])], signal
+    return [run_rules(_after(signal, step), [total])], signal
 
 
 @jax.jit
-def _together(jobs: list[Job], signal: jax.Array) -> tuple[list[LeafResult], jax.Array]:
-    """Stack small jobs of one kind, so that their norms take a few kernels and not a few each."""
+def _together(steps: list[LeafStep], signal: jax.Array) -> tuple[list[LeafResult], jax.Array]:
+    """Stack small steps of one kind, so that their norms take a few kernels and not a few each."""
 
-    def with_scalars(job: Job, scalars: Sequence[Any]) -> Job:
-        operands = [own._replace(scalars=s) for own, s in zip(job.operands, scalars, strict=True)]
-        return dataclasses.replace(job, operands=operands)
+    def with_scalars(step: LeafStep, scalars: Sequence[Any]) -> LeafStep:
+        calls = [replace(call, scalars=s) for call, s in zip(step.calls, scalars, strict=True)]
+        return replace(step, calls=calls)
 
     def stack(first: jax.Array, *others: jax.Array) -> jax.Array:
         return jnp.stack([jnp.where(signal, 0, first), *others])
 
-    shared = [operands.scalars for operands in jobs[0].operands]
-    bare = [with_scalars(job, [{}] * len(shared)) for job in jobs]
+    shared = [call.scalars for call in steps[0].calls]
+    bare = [with_scalars(step, [{}] * len(shared)) for step in steps]
     stacked = jax.tree.map(stack, *bare)
-    result = jax.vmap(lambda job: run_rules(with_scalars(job, shared)))(stacked)
-    leaves, treedef = jax.tree.flatten(result._replace(own_sums=[]))
+    result = jax.vmap(lambda step: run_rules(with_scalars(step, shared)))(stacked)
+    leaves, treedef = jax.tree.flatten(result._replace(sums=[]))
     each = zip(*map(jnp.unstack, leaves), strict=True)
-    return [jax.tree.unflatten(treedef, values) for values in each], _signal(result.own_sums[-1])
+    return [jax.tree.unflatten(treedef, values) for values in each], _signal(result.sums[-1].value)

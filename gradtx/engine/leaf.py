@@ -1,130 +1,105 @@
-"""What a rule sees of one leaf, and the function that runs a row of rules on it."""
+"""What a rule sees of one leaf."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base.dtypes import real_dtype, wide_dtype, widen
+from gradtx.base.dtypes import widen
 from gradtx.base.numerics import safe_sqrt
-from gradtx.engine.rounding import round_stochastically
+from gradtx.tree.axes import Axes
 from gradtx.tree.norms import sum_of_squares
 from gradtx.tree.shards import Split
 
-Moments: TypeAlias = dict[str, jax.Array]
-LeafRule: TypeAlias = Callable[..., tuple[jax.Array, Moments]]
+# Takes this shard's sums over some of the leaf's axes, and returns those of the whole leaf.
+Total = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 
 
+@dataclasses.dataclass(frozen=True)
 class Leaf:
-    """The parameter that a rule is updating.
+    """The parameter that a rule is updating, of which the rule may be given a shard.
 
     Attributes:
         param: Its value in at least float32, or None if `update` was given no parameters.
         dtype: The dtype in which it is stored, or its gradient's if there are no parameters.
+        shape: Its whole shape.
+        axes: What the user has declared of its axes. `axes.stack` count layers and experts.
         marks: The names of the rule's `marks` that choose this leaf.
     """
 
-    def __init__(
-        self, param: Any, dtype: np.dtype, call: "Call", measure: Callable[..., jax.Array]
-    ) -> None:
-        self.param = param
-        self.dtype = dtype
-        self.marks = call.marks
-        self._stacked_axes = call.stacked_axes
-        self._measure = measure
+    param: Any
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    axes: Axes
+    marks: frozenset[str]
+    _shard_shape: tuple[int, ...]
+    _split: Split
+    _total: Total
 
     def norms(self, *arrays: jax.Array) -> list[jax.Array]:
         """The Euclidean norm of each array, shaped to broadcast against it.
 
-        A stacked leaf has one norm for each layer. A leaf that is split over devices has the norm
-        of the whole, so ask for all norms in one call: each call costs one collective a step.
+        Each layer, expert and fused part has its own. A shard gets the norm of the whole, so ask
+        for all norms in one call: each call costs one collective a step.
         """
-        sums = self._measure(arrays, self._stacked_axes)
-        layer_axes = tuple(range(self._stacked_axes, arrays[0].ndim))
-        return [jnp.expand_dims(norm, layer_axes) for norm in safe_sqrt(sums)]
+        sums = jnp.stack([sum_of_squares(x, self._inner_axes) for x in arrays])
+        return list(safe_sqrt(self._over_layer(sums, mean=False)))
 
+    def mean(self, array: jax.Array, axis: int | Sequence[int] | None = None) -> jax.Array:
+        """The mean over the whole leaf's `axis`, which is kept with size 1.
 
-class Call(NamedTuple):
-    """The static part of one rule's work on one leaf. Leaves that agree in it share a trace."""
+        By default it is the mean of each layer, expert and fused part. `array` has the leaf's
+        rank, and may have size 1 along any axis. Each call costs one collective a step.
+        """
+        over = self._inner_axes if axis is None else np.arange(len(self.shape))[np.ravel(axis)]
+        over = tuple(map(int, over))
+        count = math.prod(self._shard_shape[a] for a in over)
+        sums = count * jnp.mean(widen(array), over, keepdims=True)[None]
+        if axis is None:
+            return self._over_layer(sums, mean=True)[0]
+        return self._total(sums, over)[0] / float(math.prod(self.shape[a] for a in over))
 
-    rule: LeafRule
-    options: tuple[tuple[str, Any], ...] = ()
-    marks: frozenset[str] = frozenset()
-    stacked_axes: int = 0
+    def _per_layer(self, value: jax.Array) -> jax.Array:
+        """A result of `norms`, with only the axes that count layers, and then one for parts."""
+        layers = [self._shard_shape[axis] for axis in self.axes.stack]
+        if not self.axes.parts:
+            return value.reshape(layers)
+        totals = self._total(self._by_part(value[None]), (self._fused,))[:, 0]
+        sizes = self.axes.part_sizes(self.shape)
+        return jnp.stack([t.reshape(layers) / n for t, n in zip(totals, sizes, strict=True)], -1)
 
+    @property
+    def _fused(self) -> int:
+        return self.axes.fused_axis(len(self.shape))
 
-class Operands(NamedTuple):
-    """The arrays of one rule's work on one leaf."""
+    @property
+    def _inner_axes(self) -> tuple[int, ...]:
+        own = self.axes.own(len(self.shape))
+        return tuple(axis for axis in own if not self.axes.parts or axis != self._fused)
 
-    scalars: Mapping[str, jax.Array]
-    moments: Moments
-    rounding_seed: jax.Array | None = None
+    def _over_layer(self, sums: jax.Array, *, mean: bool) -> jax.Array:
+        """Finish sums over the inner axes, stacked along axis 0: over shards, and part by part."""
+        own = self.axes.own(len(self.shape))
+        count = float(math.prod(self.shape[axis] for axis in self._inner_axes))
+        if not self.axes.parts:
+            return self._total(sums, own) / count if mean else self._total(sums, own)
+        totals, sizes = self._total(self._by_part(sums), own), self.axes.part_sizes(self.shape)
+        parts = zip(self._part_masks(), totals, sizes, strict=True)
+        return sum(jnp.where(m, t / (count * n) if mean else t, 0) for m, t, n in parts)  # type: ignore[return-value]
 
+    def _by_part(self, stacked: jax.Array) -> jax.Array:
+        masked = jnp.stack([jnp.where(mask, stacked, 0) for mask in self._part_masks()])
+        return masked.sum(self._fused + 2, keepdims=True)
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """All the queued rules of one leaf."""
-
-    calls: tuple[Call, ...] = dataclasses.field(metadata={"static": True})
-    operands: list[Operands]
-    update: jax.Array
-    param: jax.Array | None
-    split: Split = dataclasses.field(metadata={"static": True})
-
-
-class LeafResult(NamedTuple):
-    """`own_sums` has what each call of `Leaf.norms` measured on this piece of the leaf."""
-
-    update: jax.Array
-    moments: list[Moments]
-    own_sums: list[jax.Array]
-
-
-@jax.jit
-def run_rules(job: Job, whole_sums: Sequence[jax.Array] = ()) -> LeafResult:
-    """Pass the update through the rules in at least float32. Jobs of one shape share one trace.
-
-    Args:
-        job: The rules and their arrays.
-        whole_sums: The answers to the first calls of `Leaf.norms`. Later calls measure this piece.
-            A caller that holds only a piece totals `own_sums` over the pieces and runs this again.
-    """
-    own_sums: list[jax.Array] = []
-
-    def measure(arrays: Sequence[jax.Array], stacked_axes: int) -> jax.Array:
-        own = jnp.stack([sum_of_squares(array, stacked_axes) for array in arrays])
-        own_sums.append(own)
-        return whole_sums[len(own_sums) - 1] if len(own_sums) <= len(whole_sums) else own
-
-    stored = job.update if job.param is None else job.param
-    new_moments = []
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.promote_types(wide_dtype(job.update), wide_dtype(stored))
-        update = job.update.astype(dtype)
-        param = None if job.param is None else widen(job.param)
-        for call, (scalars, moments, seed) in zip(job.calls, job.operands, strict=True):
-            arguments = dict(call.options) | {k: widen(v) for k, v in moments.items()}
-            arguments |= {k: _in_precision(v, dtype) for k, v in scalars.items()}
-            update, new = call.rule(update, Leaf(param, stored.dtype, call, measure), **arguments)
-            new_moments.append(_store(new, moments, seed))
-    return LeafResult(update, new_moments, own_sums)
-
-
-def _in_precision(scalar: jax.Array, dtype: np.dtype) -> jax.Array:
-    """A float64 rate must not turn a float32 leaf into a float64 one."""
-    floating = jnp.issubdtype(scalar.dtype, jnp.floating)
-    return scalar.astype(real_dtype(dtype)) if floating else scalar
-
-
-def _store(new: Moments, old: Moments, seed: jax.Array | None) -> Moments:
-    stored = dict(new)
-    for number, (name, before) in enumerate(old.items()):
-        if seed is not None and before.dtype == jnp.bfloat16:
-            stored[name] = round_stochastically(new[name], seed + number)
-        else:
-            stored[name] = new[name].astype(before.dtype)
-    return stored
+    def _part_masks(self) -> list[jax.Array]:
+        size, mesh_axes = self._shard_shape[self._fused], self._split[self._fused]
+        place = jnp.arange(size, dtype=jnp.int32)
+        place += size * jax.lax.axis_index(mesh_axes) if mesh_axes else 0
+        place = place.reshape(1, *(size if a == self._fused else 1 for a in range(len(self.shape))))
+        edges = itertools.accumulate(self.axes.part_sizes(self.shape), initial=0)
+        return [(start <= place) & (place < end) for start, end in itertools.pairwise(edges)]

@@ -10,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import checks
-from gradtx.base.dtypes import is_array
 from gradtx.base.protocol import EmptyState, Transform
-from gradtx.engine.flow import Flow, Task
-from gradtx.engine.leaf import Call, LeafRule, Moments, Operands
+from gradtx.engine.flow import Flow
+from gradtx.engine.leaf_step import LeafRule, RuleCall
 from gradtx.engine.scope import Scope
 from gradtx.engine.stage import Pending, Stage, as_transform
+from gradtx.engine.state import declaration_of
+from gradtx.tree.axis_spec import AxesByGlob, AxisSpec
 from gradtx.tree.paths import FlatTree
-from gradtx.tree.selection import Choice, Selection
+from gradtx.tree.patterns import Choice
+from gradtx.tree.selection import Selection
+from gradtx.tree.shards import broadcasts, own_shard
 
 Begin = Callable[[Any], tuple[Any, Mapping[str, Any]]]
 
@@ -28,12 +31,13 @@ def per_leaf(
     *,
     init: Callable[[Scope], Any] = lambda leaves: EmptyState(),
     begin: Begin = lambda state: (state, {}),
-    moments: Sequence[str] = (),
+    moments: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
     needs_params: bool = False,
     mask: Choice = None,
     exclude: Choice = None,
     stacked: Choice = None,
+    axes: AxesByGlob = None,
     marks: Mapping[str, Choice] | None = None,
     record: str | None = None,
 ) -> Transform:
@@ -41,20 +45,22 @@ def per_leaf(
 
     The transform joins with its neighbours in a chain, computes in at least float32, skips
     integer and `None` leaves, and is right on stacked and sharded leaves. In return the rule must
-    work element by element, and reduce only through `leaf.norms`.
+    work element by element, and reduce only through `leaf.norms` and `leaf.mean`.
 
     Args:
         rule: `rule(update, leaf, **arguments)` returns the new update and a dict of the new
             moments. Its arguments are this leaf's moments, `constants`, and what `begin` returns.
-        init: Builds the state, a NamedTuple. `leaves.full(0)` makes a moment.
+        init: Builds the state, a NamedTuple. `leaves.full(value, dtype, without=...)` makes a
+            moment, and says how it is stored and which axes it has.
         begin: Runs once a step. It takes the state, and returns it with its counters advanced,
             together with a dict of this step's scalars.
-        moments: The fields of the state that are shaped like the parameters.
-        constants: Hyperparameters: scalars, which may be traced, and hashable options.
+        moments: The state's moments, if `declare_state` does not name them.
+        constants: Hashable options, and numbers or arrays, which may be traced.
         needs_params: Whether the rule reads `leaf.param`.
         mask: The leaves to transform; by default all. The others pass unchanged.
         exclude: Leaves that pass unchanged whatever `mask` says.
         stacked: The leaves whose leading axis counts layers.
+        axes: `Axes` by glob, for layers along other axes, experts and fused matrices.
         marks: Named choices of leaves. `leaf.marks` has the names that choose the leaf.
         record: A field of the state that keeps one number a layer, in a dict keyed by path. The
             rule returns that number under the same name, beside its moments.
@@ -67,22 +73,12 @@ def per_leaf(
         [-0.5, 0.5]
     """
     checks.function("rule", rule)
-    return as_transform(
-        Rule(
-            name=checks.caller(),
-            rule=rule,
-            init_state=init,
-            begin=begin,
-            moments=tuple(moments),
-            constants=constants or {},
-            needs_params=needs_params,
-            mask=Selection.of("mask", mask, default=True),
-            exclude=Selection.of("exclude", exclude, default=False),
-            stacked=Selection.of("stacked", stacked, default=False),
-            marks={k: Selection.of(k, v, default=True) for k, v in (marks or {}).items()},
-            record=record,
-        )
-    )
+    spec = AxisSpec.of(stacked, axes)
+    chosen = Selection.of("mask", mask, spec, default=True)
+    chosen = chosen.but_not(Selection.of("exclude", exclude, spec, default=False))
+    marked = {k: Selection.of(k, v, spec, default=True) for k, v in (marks or {}).items()}
+    given = rule, init, begin, moments, constants or {}, needs_params
+    return as_transform(Rule(checks.caller(), *given, chosen, spec, marked, record))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,102 +89,124 @@ class Rule(Stage):
     rule: LeafRule
     init_state: Callable[[Scope], Any]
     begin: Begin
-    moments: tuple[str, ...]
+    moments: Sequence[str] | None
     constants: Mapping[str, Any]
     needs_params: bool
-    mask: Selection
-    exclude: Selection
-    stacked: Selection
+    chosen: Selection
+    axes: AxisSpec
     marks: Mapping[str, Selection]
     record: str | None
 
-    def _narrowed(self, scope: Scope) -> tuple[Scope, dict[int, int]]:
-        axes = self.stacked.stacked_axes(scope.tree, scope.active)
-        return scope.chosen(self.mask, axes).without(self.exclude, axes), axes
+    def _own(self, scope: Scope) -> Scope:
+        axes = self.axes.declared(scope.tree, scope.active)
+        return dataclasses.replace(scope.chosen(self.chosen), axes=axes)
 
     def init(self, scope: Scope) -> Any:
-        scope, axes = self._narrowed(scope)
+        scope = self._own(scope)
         state = self.init_state(scope)
         if self.record is None:
             return state
-        ones = {
-            scope.tree.paths[index]: jnp.ones(_layers(scope, index, axes), jnp.float32)
-            for index in scope.active
-        }
+        ones = {scope.tree.paths[index]: _first_record(scope, index) for index in scope.active}
         return state._replace(**{self.record: ones})
 
     def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
-        scope, axes = self._narrowed(scope)
+        scope = self._own(scope)
         if self.needs_params and scope.active and flow.param_tree is None:
             raise ValueError(
                 f"{self.name}: needs the parameters. Call update(grads, state, params)."
             )
-        if not all(hasattr(state, field) for field in self.moments):
-            raise TypeError(
-                f"{self.name}: expected a state with the fields {self.moments}, but got "
-                f"{type(state).__name__}. Pass what this transform's init returned."
-            )
+        old = {field: FlatTree(getattr(state, field)) for field in self._moment_fields(state)}
         state, step_scalars = self.begin(state)
-        options, scalars = split_arguments({**self.constants, **step_scalars})
-        marked = {k: set(v.pick(scope.tree, scope.active, axes)) for k, v in self.marks.items()}
-        old = {field: FlatTree(getattr(state, field)) for field in self.moments}
-        new: dict[int, Moments] = {index: {} for index in scope.active}
-        for index in scope.active:
-            marks = frozenset(mark for mark, chosen in marked.items() if index in chosen)
-            moments = {k: moment_at(self.name, flow, index, tree) for k, tree in old.items()}
-            seed = self._seed(scope, index) if moments else None
-            call = Call(self.rule, options, marks, axes[index])
-            flow.queue(index, Task(call, Operands(scalars, moments, seed), new[index]))
+        shared = RuleCall(self.rule, storage=scope.storage, record=self.record)
+        calls = bind(self.name, scope, shared, {**self.constants, **step_scalars})
+        marked = {k: set(v.pick(scope.tree, scope.active)) for k, v in self.marks.items()}
+        new = {}
+        for index, call in calls.items():
+            label = "/".join((scope.tree.paths[index], *old)).encode()
+            has_seed = old and scope.seed is not None
+            call = dataclasses.replace(
+                call,
+                moments=moments_at(self.name, flow, index, old),
+                seed=scope.seed + np.uint32(zlib.crc32(label)) if has_seed else None,  # type: ignore[operator]
+                marks=frozenset(mark for mark, chosen in marked.items() if index in chosen),
+                axes=scope.axes[index],
+            )
+            new[index] = flow.queue(index, call)
 
         def new_state() -> Any:
             fields = {
-                field: tree.replace({scope.tree.keys[i]: new[i][field] for i in scope.active})
+                field: tree.replace(
+                    {scope.tree.keys[i]: m[field] for i, m in new.items() if field in m}
+                )
                 for field, tree in old.items()
             }
             if self.record is not None:
-                fields[self.record] = getattr(state, self.record) | {
-                    scope.tree.paths[index]: _recorded(flow, index, new[index][self.record], axes)
-                    for index in scope.active
-                }
+                records = {scope.tree.paths[i]: moments[self.record] for i, moments in new.items()}
+                fields[self.record] = getattr(state, self.record) | records
             return state._replace(**fields) if fields else state
 
         return new_state
 
-    def _seed(self, scope: Scope, index: int) -> jax.Array | None:
-        if scope.rounding_seed is None:
-            return None
-        label = "/".join((scope.tree.paths[index], *self.moments))
-        return scope.rounding_seed + np.uint32(zlib.crc32(label.encode()))
+    def _moment_fields(self, state: Any) -> Sequence[str]:
+        if self.moments is None:
+            declared = declaration_of(state)
+            fields = declared.fields("moment") if declared else []
+            return [field for field in fields if getattr(state, field) is not None]
+        if not all(hasattr(state, field) for field in self.moments):
+            raise TypeError(
+                f"{self.name}: expected a state with the fields {tuple(self.moments)}, but got "
+                f"{type(state).__name__}. Pass what this transform's init returned."
+            )
+        return self.moments
 
 
-def split_arguments(
-    arguments: Mapping[str, Any],
-) -> tuple[tuple[tuple[str, Any], ...], dict[str, jax.Array]]:
-    """Python values become part of the traced program, and arrays its inputs."""
-    arrays = {k: v for k, v in arguments.items() if isinstance(v, jax.Array | np.ndarray)}
-    options = tuple((k, v) for k, v in arguments.items() if k not in arrays)
-    return options, {name: jnp.asarray(array) for name, array in arrays.items()}
+def bind(name: str, scope: Scope, call: RuleCall, given: Mapping[str, Any]) -> dict[int, RuleCall]:
+    """`call` at each leaf. Python values become part of its traced program, and arrays inputs."""
+    inputs = {k: jnp.asarray(v) for k, v in given.items() if isinstance(v, jax.Array | np.ndarray)}
+    arrays = {k: v for k, v in inputs.items() if v.ndim}
+    options = tuple((k, v) for k, v in given.items() if k not in inputs)
+    scalars = {k: v for k, v in inputs.items() if k not in arrays}
+    call = dataclasses.replace(call, options=options, scalars=scalars)
+
+    def at(index: int, array: jax.Array) -> jax.Array:
+        shape = scope.tree.shapes[index]
+        sizes = (1,) * (len(shape) - array.ndim) + array.shape
+        if not broadcasts(sizes, shape):
+            raise ValueError(
+                f"{name}: a hyperparameter of shape {array.shape} does not broadcast to "
+                f'"{scope.tree.paths[index]}" of shape {shape}. Give such leaves their own '
+                "optimizer with gradtx.partition."
+            )
+        split = [axes if n > 1 else () for n, axes in zip(sizes, scope.split(index), strict=True)]
+        return own_shard(array.reshape(sizes), split)
+
+    return {
+        i: dataclasses.replace(call, arrays={k: at(i, v) for k, v in arrays.items()})
+        if arrays
+        else call
+        for i in scope.active
+    }
 
 
-def moment_at(name: str, flow: Flow, index: int, moments: FlatTree) -> jax.Array:
-    """The leaf of `moments` that belongs to an update."""
-    moment = moments.get(flow.tree.keys[index])
-    if not is_array(moment):
+def moments_at(name: str, flow: Flow, index: int, trees: Mapping[str, FlatTree]) -> dict[str, Any]:
+    """An update's leaf in each of `trees`, or None where only the others have one."""
+    moments = {field: tree.get(flow.tree.keys[index]) for field, tree in trees.items()}
+    shapes = [jnp.shape(moment) for moment in moments.values() if moment is not None]
+    if trees and not shapes:
         raise ValueError(
             f'{name}: the state has nothing for "{flow.tree.paths[index]}". Call init with the '
             "same tree as update, and pass params to update if that leaf is an integer."
         )
-    if jnp.shape(moment) != flow.shape(index):
-        raise ValueError(
-            f'{name}: the gradient of "{flow.tree.paths[index]}" has shape {flow.shape(index)} '
-            f"but its state has {jnp.shape(moment)}. Call init with the same tree as update."
-        )
-    return moment
+    for shape in shapes:
+        if not broadcasts(shape, flow.shape(index)):
+            raise ValueError(
+                f'{name}: the gradient of "{flow.tree.paths[index]}" has shape {flow.shape(index)} '
+                f"but its state has {shape}. Call init with the same tree as update."
+            )
+    return moments
 
 
-def _layers(scope: Scope, index: int, axes: Mapping[int, int]) -> tuple[int, ...]:
-    return jnp.shape(scope.params[index])[: axes[index]]
-
-
-def _recorded(flow: Flow, index: int, value: jax.Array, axes: Mapping[int, int]) -> jax.Array:
-    return value.reshape(flow.shape(index)[: axes[index]]).astype(jnp.float32)
+def _first_record(scope: Scope, index: int) -> jax.Array:
+    axes, shape = scope.axes[index], jnp.shape(scope.params[index])
+    parts = [len(axes.part_sizes(scope.tree.shapes[index]))] if axes.parts else []
+    return jnp.ones([shape[axis] for axis in axes.stack] + parts, jnp.float32)

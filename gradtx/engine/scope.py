@@ -1,7 +1,9 @@
 """The leaves that a transform works on."""
 
+import contextvars
+import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,36 +11,62 @@ import jax.numpy as jnp
 
 from gradtx.base.dtypes import is_array, is_trainable, real_dtype, wide_dtype, widen
 from gradtx.base.protocol import MaskedNode, PyTree
-from gradtx.tree.paths import FlatTree
+from gradtx.engine.storage import Storage
+from gradtx.tree.axes import Axes
+from gradtx.tree.paths import FlatTree, Keys, unbox
 from gradtx.tree.selection import Selection
+from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of, sum_over_devices, whole_shape
+
+# Carries the leaves' splits through another library's wrapper to the gradtx transforms inside.
+OUTER_SPLITS: contextvars.ContextVar[Mapping[Keys, Split]] = contextvars.ContextVar("splits")
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
     """Some of the leaves of a tree. A rule's `init` builds its moments with one."""
 
-    # The whole parameters in `init` and the whole gradients in `update`: what selections see.
+    # All the parameters in `init` and all the gradients in `update`: what selections see.
     tree: FlatTree
     active: tuple[int, ...]
-    # In `init`, the parameter at each position, or this device's piece of it.
+    # In `init`, the parameter at each position, or this device's shard of it.
     params: Mapping[int, Any] = dataclasses.field(default_factory=dict)
-    # Set by `narrow_moments`: moments are stored in bfloat16, and rounded with this seed.
-    rounding_seed: jax.Array | None = None
+    splits: Mapping[int, Split] = dataclasses.field(default_factory=dict)
+    axes: Mapping[int, Axes] = dataclasses.field(default_factory=dict)
+    storage: Storage = Storage()  # noqa: RUF009 (it is immutable)
+    seed: jax.Array | None = None
+
+    @classmethod
+    def of(cls, tree: FlatTree, active: Iterable[int], params: Mapping[int, Any]) -> "Scope":
+        outer = OUTER_SPLITS.get({})
+        splits = {tree.position[keys]: outer[keys] for keys in outer if tree.get(keys) is not None}
+        return cls(tree, tuple(active), params).as_shards(splits)
 
     @classmethod
     def of_params(cls, params: PyTree) -> "Scope":
         tree = FlatTree(params)
         trained = {index: leaf for index, leaf in enumerate(tree.leaves) if is_trainable(leaf)}
-        return cls(tree, tuple(trained), trained)
+        return cls.of(tree, trained, trained)
+
+    def as_shards(self, splits: Mapping[int, Split]) -> "Scope":
+        """This scope, knowing that the tree's leaves are shards with these splits."""
+        tree = copy.copy(self.tree)
+        tree.shapes = list(tree.shapes)
+        for index, split in splits.items():
+            tree.shapes[index] = whole_shape(jnp.shape(tree.leaves[index]), split)
+        return dataclasses.replace(self, tree=tree, splits={**self.splits, **splits})
+
+    def split(self, index: int) -> Split:
+        return self.splits.get(index) or ((),) * len(self.tree.shapes[index])
+
+    def mesh_axes(self) -> list[MeshAxes]:
+        """The mapped axes over which each active leaf is split."""
+        return [mesh_axes_of(self.split(index)) for index in self.active]
 
     def only(self, positions: Iterable[int]) -> "Scope":
         return dataclasses.replace(self, active=tuple(positions))
 
-    def chosen(self, selection: Selection, stacked_axes: Mapping[int, int]) -> "Scope":
-        return self.only(selection.pick(self.tree, self.active, stacked_axes))
-
-    def without(self, selection: Selection, stacked_axes: Mapping[int, int]) -> "Scope":
-        return self.apart_from(selection.pick(self.tree, self.active, stacked_axes))
+    def chosen(self, selection: Selection) -> "Scope":
+        return self.only(selection.pick(self.tree, self.active))
 
     def apart_from(self, positions: Iterable[int]) -> "Scope":
         left_out = set(positions)
@@ -56,24 +84,40 @@ class Scope:
         """A tree of `function(param)`, with each parameter in at least float32."""
         return self.tree_of({index: function(widen(self.params[index])) for index in self.active})
 
-    def full(self, value: Any, dtype: Any = None, *, real: bool = False) -> PyTree:
+    def full(
+        self,
+        value: Any,
+        dtype: Any = None,
+        *,
+        real: bool = False,
+        without: Callable[[tuple[int, ...], Axes], Sequence[int] | None] = lambda shape, axes: (),
+    ) -> PyTree:
         """A moment: a tree like the parameters, filled with `value`.
 
         Args:
             value: The first value of every element.
             dtype: How to store it. By default as the parameter, but in at least float32.
             real: Whether the moment is real even for a complex parameter, as a square is.
+            without: A function from a leaf's whole shape and declared `Axes` to the axes along
+                which the moment has size 1, or to None if that leaf has no such moment.
         """
-
-        def fill(param: Any) -> jax.Array:
-            stored = real_dtype(wide_dtype(param)) if real else wide_dtype(param)
-            if jnp.issubdtype(stored, jnp.floating) and dtype is not None:
-                stored = dtype
-            elif self.rounding_seed is not None and stored == jnp.float32:
-                stored = jnp.dtype(jnp.bfloat16)
-            return jnp.full_like(param, value, stored)
-
-        return self.tree_of({index: fill(self.params[index]) for index in self.active})
+        moments, factored = {}, set()
+        for index in self.active:
+            like, over = self.params[index], without(self.tree.shapes[index], self.axes[index])
+            stored = real_dtype(wide_dtype(like)) if real else wide_dtype(like)
+            asked = dtype is not None and jnp.issubdtype(stored, jnp.floating)
+            if over:
+                # Summed, and not just reshaped, so that it keeps the sharding of the other axes.
+                like = jnp.zeros_like(like).sum(tuple(over), keepdims=True)
+                mapped = mesh_axes_of([self.split(index)[axis] for axis in over])
+                (like,) = sum_over_devices([like], [mapped])
+            if over is not None:
+                stored = dtype if asked else self.storage.dtype_for(stored)
+                moments[index] = jnp.full_like(like, value, stored)
+                factored |= {id(moments[index])} if over else set()
+        tree = self.only(moments).tree_of(moments)
+        # A Flax box's sharding names would not fit a factor.
+        return unbox(tree, lambda array: id(array) in factored) if factored else tree
 
 
 def _hole(leaf: Any) -> Any:

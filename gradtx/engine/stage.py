@@ -1,6 +1,8 @@
 """The inside of a transform, and the way between it and the `(init, update)` protocol."""
 
 import abc
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,9 +11,8 @@ import optax
 from gradtx.base import checks
 from gradtx.base.protocol import AnyTransform, MaskedNode, PyTree, Transform
 from gradtx.engine.flow import Flow
-from gradtx.engine.scope import Scope
+from gradtx.engine.scope import OUTER_SPLITS, Scope
 from gradtx.tree.paths import FlatTree
-from gradtx.tree.shards import SPLITS_KEYWORD, axes_of
 
 # Gives a stage's new state. It may be called only once the flow has finished.
 Pending: TypeAlias = Callable[[], Any]
@@ -32,11 +33,25 @@ class Stage(abc.ABC):
         """The stages directly inside this one."""
         return ()
 
+    def holds(self, kind: type["Stage"]) -> bool:
+        """Whether this stage, or any part of it, is of this kind."""
+        return isinstance(self, kind) or any(child.holds(kind) for child in self.children())
+
     def trained(self, scope: Scope) -> Scope:
         """The leaves of `scope` that this stage does not freeze."""
         for child in self.children():
             scope = child.trained(scope)
         return scope
+
+
+@dataclasses.dataclass
+class Wrapper(Stage):
+    """A stage around one other."""
+
+    inner: Stage
+
+    def children(self) -> tuple[Stage, ...]:
+        return (self.inner,)
 
 
 class _Update:
@@ -53,7 +68,9 @@ class _Update:
         self.stage = stage
 
     def init(self, params: PyTree) -> Any:
-        return self.stage.init(Scope.of_params(params))
+        with checks.blaming(self.name):
+            scope = Scope.of_params(params)
+        return self.stage.init(scope)
 
     def __call__(
         self, updates: PyTree, state: Any, params: PyTree = None, **keywords: Any
@@ -87,18 +104,16 @@ def as_stage(argument: str, transform: AnyTransform) -> Stage:
     return Foreign(transform)
 
 
+@dataclasses.dataclass
 class Foreign(Stage):
     """A transform from elsewhere. It sees what it would see in Optax's own combinators."""
 
-    def __init__(self, transform: AnyTransform) -> None:
-        self.transform = transform
+    transform: AnyTransform
 
     def init(self, scope: Scope) -> Any:
-        return self.transform.init(scope.tree_of(scope.params))
+        return _call_on_shards(scope, self.transform.init, scope.tree_of(scope.params))
 
     def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
-        for index in scope.active:
-            flow.check_open(index)
         updates = scope.tree_of(flow.handed_on(scope))
         params = None
         if flow.param_tree is not None:
@@ -110,20 +125,18 @@ class Foreign(Stage):
                     for index, param in flow.params.items()
                 }
             )
-        updates, state = self.transform.update(updates, state, params, **self._keywords(flow))
+        keywords = flow.keywords if isinstance(self.transform, Transform | optax.MultiSteps) else {}
+        update = functools.partial(self.transform.update, **keywords)
+        updates, state = _call_on_shards(scope, update, updates, state, params)
         returned = FlatTree(updates)
         for index in scope.active:
             flow.put(index, returned.get(flow.tree.keys[index]))
-        flow.close_mastered(scope, state)
         return lambda: state
 
-    def _keywords(self, flow: Flow) -> dict[str, Any]:
-        if not isinstance(self.transform, Transform | optax.MultiSteps):
-            return {}
-        splits = {flow.tree.keys[i]: split for i, split in flow.splits.items() if axes_of(split)}
-        return flow.keywords | ({SPLITS_KEYWORD: splits} if splits else {})
 
-
-def holds(stage: Stage, kind: type[Stage]) -> bool:
-    """Whether `stage`, or any part of it, is of this kind."""
-    return isinstance(stage, kind) or any(holds(child, kind) for child in stage.children())
+def _call_on_shards(scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
+    token = OUTER_SPLITS.set({scope.tree.keys[i]: s for i, s in scope.splits.items() if any(s)})
+    try:
+        return function(*arguments)
+    finally:
+        OUTER_SPLITS.reset(token)

@@ -1,61 +1,92 @@
-"""Finding the states of single transforms inside an optimizer's state, and what they report."""
+"""States that declare what their fields are, and finding them inside an optimizer's state."""
 
-import collections
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
 import jax
 
+from gradtx.base import checks
 from gradtx.base.protocol import PyTree
+from gradtx.tree.paths import Keys, keys_of
+
+_State = TypeVar("_State", bound=type)
+Role: TypeAlias = Literal[
+    "moment", "count", "step", "examples", "progress", "statistic",
+    "learning_rate", "report", "setting", "inner", "groups",
+]  # fmt: skip
+Metrics: TypeAlias = Callable[[Any], Mapping[str, jax.Array]]
+
+
+class Declaration(NamedTuple):
+    kind: str
+    roles: Mapping[str, Role]
+    metrics: Metrics | None = None
+
+    def fields(self, *roles: Role) -> list[str]:
+        return [field for field, role in self.roles.items() if role in roles]
+
+
+_declared: weakref.WeakKeyDictionary[type, Declaration] = weakref.WeakKeyDictionary()
+
+
+@checks.names_errors
+def declare_state(
+    kind: str, /, *, metrics: Metrics | None = None, **roles: Role
+) -> Callable[[_State], _State]:
+    """Say what each field of a state is, for `per_leaf`, sharding, `adopt_state` and `metrics`.
+
+    | Role | The field holds | `adopt_state` |
+    |---|---|---|
+    | `"moment"` | An array for each parameter, sharded like it | Carries it, or raises |
+    | `"count"` | The steps that this state's moments have seen | Carries it with them |
+    | `"step"`, `"examples"` | The place in a schedule | Continues from the old run's |
+    | `"progress"` | Any other number that must not be lost | Carries it, or raises |
+    | `"statistic"` | A number that can start again | Carries it if it has a place |
+    | `"learning_rate"`, `"report"` | A value for `metrics` | Leaves it |
+    | `"setting"` | A copy of a hyperparameter | Leaves it |
+    | `"inner"`, `"groups"` | Another transform's state, or a dict of them by label | Looks inside |
+
+    Args:
+        kind: The algorithm's name. `adopt_state` moves fields between states of one kind.
+        metrics: A function from the state to a dict of values, to show in place of its reports.
+        **roles: The role of each field of the NamedTuple that this decorates.
+
+    Examples:
+        >>> import collections
+        >>> State = collections.namedtuple("State", ["loss"])
+        >>> State = gradtx.declare_state("mine", loss="report")(State)
+        >>> gradtx.metrics(State(0.5))
+        {'loss': 0.5}
+    """
+    for field, role in roles.items():
+        checks.one_of(f"the role of {field}", role, get_args(Role))
+
+    def declare(state: Any) -> Any:
+        fields = getattr(state, "_fields", ())
+        if set(fields) != set(roles):
+            raise TypeError(f"declare_state: give a role to each field of {state}: {fields}.")
+        _declared[state] = Declaration(kind, {field: roles[field] for field in fields}, metrics)
+        return state
+
+    return declare
+
+
+def declaration_of(node: Any) -> Declaration | None:
+    return _declared.get(type(node))
 
 
 def find_states(
-    opt_state: PyTree, wanted: Callable[[Any], bool]
-) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each wanted NamedTuple, at any depth, with the `partition` labels that lead to it."""
-
-    def search(tree: PyTree, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-        for path, node in jax.tree.leaves_with_path(tree, is_leaf=wanted):
-            if wanted(node):
-                keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
-                labels = above + tuple(
-                    b for a, b in itertools.pairwise(keys) if a == "inner_states"
-                )
-                yield labels, node
-                yield from search(tuple(node), labels)
-
-    return search(opt_state, ())
+    tree: PyTree, wanted: Callable[[Any], Any], above: Keys = ()
+) -> Iterator[tuple[Keys, Any]]:
+    """Each wanted NamedTuple, at any depth, with its keys."""
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: bool(wanted(node))):
+        if wanted(node):
+            yield (keys := above + keys_of(path)), node
+            for field, value in node._asdict().items():
+                yield from find_states(value, wanted, (*keys, field))
 
 
-def unboxed(value: Any) -> jax.Array:
-    """The array in a field of a state. NNX keeps each in a box."""
-    (array,) = jax.tree.leaves(value)
-    return array
-
-
-def _reports(node: Any) -> bool:
-    return isinstance(node, tuple) and hasattr(node, "reported")
-
-
-def _injects_rate(node: Any) -> bool:
-    return isinstance(node, tuple) and "learning_rate" in getattr(node, "hyperparams", ())
-
-
-def reported_values(opt_state: PyTree) -> dict[str, jax.Array]:
-    """What every state with a `reported()` method has to say, under distinct names."""
-    found = collections.defaultdict(list)
-    for labels, state in find_states(opt_state, _reports):
-        for name, value in state.reported().items():
-            found[name].append((labels, unboxed(value)))
-    if "learning_rate" not in found:
-        for labels, state in find_states(opt_state, _injects_rate):
-            found["learning_rate"].append((labels, unboxed(state.hyperparams["learning_rate"])))
-    values: dict[str, jax.Array] = {}
-    for name, entries in found.items():
-        seen: collections.Counter[str] = collections.Counter()
-        for labels, value in entries:
-            key = "/".join((name, *labels)) if len(entries) > 1 else name
-            seen[key] += 1
-            values[key if seen[key] == 1 else f"{key}/{seen[key]}"] = value
-    return values
+def instances(tree: PyTree, kind: Any) -> dict[Keys, Any]:
+    """The states of a class, at any depth, by their keys."""
+    return dict(find_states(tree, lambda node: isinstance(node, kind)))

@@ -1,4 +1,4 @@
-"""Adagrad's scaling by the root of a sum of squares."""
+"""Adagrad."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,14 @@ import jax
 
 from gradtx.base import checks
 from gradtx.base.numerics import above_zero, abs_square, safe_sqrt
-from gradtx.base.protocol import PyTree, Scalar, Transform
-from gradtx.engine.leaf import Leaf, Moments
-from gradtx.engine.rule import per_leaf
+from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
+from gradtx.combinators.chain import chain
+from gradtx.engine import Leaf, Moments, declare_state, per_leaf
+from gradtx.optimizers.learning_rate import descend
+from gradtx.precision.master_weights import keep_master_weights
 
 
+@declare_state("adagrad", sum_of_squares="moment")
 class ScaleByRssState(NamedTuple):
     sum_of_squares: PyTree
 
@@ -43,9 +46,32 @@ def scale_by_rss(
     return per_leaf(
         _adagrad,
         init=lambda leaves: ScaleByRssState(leaves.full(start, real=True)),
-        moments=["sum_of_squares"],
         constants={
             "eps": above_zero(checks.non_negative("eps", eps)),
             "eps_in_sqrt": checks.flag("eps_in_sqrt", eps_in_sqrt),
         },
+    )
+
+
+@checks.names_errors
+def adagrad(
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: Scalar = 0.1,
+    eps: Scalar = 1e-7,
+    *,
+    eps_in_sqrt: bool = True,
+) -> Transform:
+    """Adagrad: `G ← G + g²`, `w ← w − ηg / √(G + ε)`.
+
+    PyTorch's is `adagrad(η, 0.0, 1e-10, eps_in_sqrt=False)`. See `scale_by_rss` for the arguments.
+
+    Examples:
+        >>> tx = gradtx.adagrad(0.5, initial_accumulator_value=0.0)
+        >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
+        -0.5
+    """
+    return chain(
+        scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=eps_in_sqrt),
+        descend(learning_rate),
+        keep_master_weights(),
     )

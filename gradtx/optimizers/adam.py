@@ -1,4 +1,4 @@
-"""Adam's scaling by moving averages of the gradient and its square."""
+"""Adam and AdamW."""
 
 from typing import Any, NamedTuple
 
@@ -13,12 +13,16 @@ from gradtx.base.numerics import (
     safe_sqrt,
     zero_count,
 )
-from gradtx.base.protocol import PyTree, Scalar, Transform
-from gradtx.engine.leaf import Leaf, Moments
-from gradtx.engine.rule import per_leaf
-from gradtx.engine.scope import Scope
+from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
+from gradtx.combinators.chain import chain
+from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
+from gradtx.optimizers.learning_rate import descend
+from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.precision.master_weights import keep_master_weights
+from gradtx.tree import AxesByGlob, Choice
 
 
+@declare_state("adam", count="count", mu="moment", nu="moment")
 class ScaleByAdamState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
@@ -107,11 +111,69 @@ def scale_by_adam(
         _adam,
         init=init,
         begin=begin,
-        moments=["mu", "nu"],
         constants={
             "b1": b1,
             "b2": b2,
             "eps": above_zero(checks.non_negative("eps", eps)),
             "eps_root": checks.non_negative("eps_root", eps_root),
         },
+    )
+
+
+@checks.names_errors
+def adam(
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+) -> Transform:
+    """Adam: `w ← w − η·m̂ / (√v̂ + ε)`. See `scale_by_adam` for the moments and the arguments.
+
+    Examples:
+        >>> tx = gradtx.adam(0.5)
+        >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
+        -0.5
+    """
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
+        descend(learning_rate),
+        keep_master_weights(),
+    )
+
+
+@checks.names_errors
+def adamw(
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: Choice = None,
+    *,
+    nesterov: bool = False,
+    exclude: Choice = None,
+    stacked: Choice = None,
+    axes: AxesByGlob = None,
+) -> Transform:
+    """Adam with decoupled weight decay: `w ← w − η(m̂ / (√v̂ + ε) + λw)`.
+
+    `mask`, `exclude`, `stacked` and `axes` choose what decays, as in `add_decayed_weights`.
+    See `scale_by_adam` for the rest.
+
+    Examples:
+        >>> tx = gradtx.adamw(0.5, weight_decay=0.1)
+        >>> round(float(tx.update(30.0, tx.init(2.0), 2.0)[0]), 4)
+        -0.6
+    """
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
+        add_decayed_weights(weight_decay, mask, exclude=exclude, stacked=stacked, axes=axes),
+        descend(learning_rate),
+        keep_master_weights(),
     )

@@ -1,5 +1,6 @@
 """AdaScale: a rate, and a pace through its schedule, that follow the gradient's noise."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -8,14 +9,23 @@ import jax.numpy as jnp
 from gradtx.base import checks
 from gradtx.base.numerics import divide_or
 from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
-from gradtx.engine.flow import Flow, Task
-from gradtx.engine.leaf import Call, Operands
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_transform
+from gradtx.combinators.chain import chain
+from gradtx.engine import Flow, Pending, RuleCall, Scope, Wrapper, as_transform, declare_state
+from gradtx.engine.rule import bind
 from gradtx.optimizers.gradient_noise import NoiseState, NoiseTracker
 from gradtx.optimizers.learning_rate import first_rate, multiply
+from gradtx.optimizers.sgd import optional_momentum
+from gradtx.precision.master_weights import keep_master_weights
 
 
+@declare_state(
+    "adascale",
+    noise="inner",
+    base_steps="step",
+    last_gain="report",
+    last_rate="learning_rate",
+    metrics=lambda state: {"gain": state.last_gain, "base_steps": state.base_steps},
+)
 class AdaScaleState(NamedTuple):
     """`base_steps` is the sum of the gains: how far a run at the base batch would have come."""
 
@@ -24,41 +34,29 @@ class AdaScaleState(NamedTuple):
     last_gain: jax.Array
     last_rate: jax.Array
 
-    def reported(self) -> dict[str, jax.Array]:
-        return {
-            "learning_rate": self.last_rate,
-            "gain": self.last_gain,
-            "base_steps": self.base_steps,
-        }
 
-
-class _AdaScale(Stage):
-    def __init__(self, rate: ScalarOrSchedule, base_batch: Scalar, tracker: NoiseTracker) -> None:
-        self._name = checks.caller()
-        self._rate = rate
-        self._base_batch = base_batch
-        self._tracker = tracker
-
-    def children(self) -> tuple[Stage, ...]:
-        return (self._tracker,)
+@dataclasses.dataclass
+class _AdaScale(Wrapper):
+    inner: NoiseTracker
+    name: str
+    rate: ScalarOrSchedule
+    base_batch: Scalar
 
     def init(self, scope: Scope) -> AdaScaleState:
         start, gain = jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32)
-        return AdaScaleState(
-            self._tracker.init(scope), start, gain, first_rate(self._name, self._rate)
-        )
+        return AdaScaleState(self.inner.init(scope), start, gain, first_rate(self.name, self.rate))
 
     def run(self, flow: Flow, scope: Scope, state: AdaScaleState) -> Pending:
-        noise = self._tracker.run(flow, scope, state.noise)()
+        noise = self.inner.run(flow, scope, state.noise)()
         # Kept from going negative, they hold the gain between 1 and the ratio of the batches.
         variance, signal = jnp.maximum(noise.variance, 0), jnp.maximum(noise.signal, 0)
-        batch = jnp.maximum(self._tracker.given(flow).batch_size, 1)
-        base = jnp.asarray(self._base_batch, jnp.float32)
+        batch = jnp.maximum(self.inner.given(flow).batch_size, 1)
+        base = jnp.asarray(self.base_batch, jnp.float32)
         gain = divide_or(1, variance / base + signal, variance / batch + signal)
-        rate = self._rate(state.base_steps) if callable(self._rate) else self._rate
+        rate = self.rate(state.base_steps) if callable(self.rate) else self.rate
         rate = gain * jnp.asarray(rate, jnp.float32)
-        for index in scope.active:
-            flow.queue(index, Task(Call(multiply), Operands({"factor": -rate}, {}), {}))
+        for index, call in bind(self.name, scope, RuleCall(multiply), {"factor": -rate}).items():
+            flow.queue(index, call)
         return lambda: AdaScaleState(noise, state.base_steps + gain, gain, rate)
 
 
@@ -85,8 +83,37 @@ def scale_by_adascale(
     """
     return as_transform(
         _AdaScale(
+            NoiseTracker(checks.decay("noise_decay", noise_decay)),
+            checks.caller(),
             checks.rate("learning_rate", learning_rate),
             checks.positive("base_batch", base_batch),
-            NoiseTracker(checks.decay("noise_decay", noise_decay)),
         )
+    )
+
+
+@checks.names_errors
+def adascale(
+    learning_rate: ScalarOrSchedule,
+    base_batch: Scalar,
+    momentum: Scalar | None = None,
+    nesterov: bool = False,
+    *,
+    noise_decay: Scalar = 0.95,
+) -> Transform:
+    """AdaScale: `sgd` as tuned for `base_batch`, sped up by what a larger batch is really worth.
+
+    See `scale_by_adascale` for the gain, and `sgd` for the momentum.
+
+    Examples:
+        >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
+        >>> tx = gradtx.adascale(0.01, base_batch=8)
+        >>> dp = gradtx.data_parallel(loss_fn, tx, microbatches=4, noise_scale=True)
+        >>> _, metrics = dp.step(dp.init(0.0), np.random.default_rng(0).normal(size=256))
+        >>> bool(1 < metrics["gain"] <= 256 / 8)
+        True
+    """
+    return chain(
+        optional_momentum(momentum, nesterov),
+        scale_by_adascale(learning_rate, base_batch, noise_decay),
+        keep_master_weights(),
     )

@@ -1,5 +1,6 @@
 """Clipping, element by element or by the norm of the whole tree."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -7,20 +8,25 @@ import jax.numpy as jnp
 
 from gradtx.base import checks
 from gradtx.base.protocol import Scalar, Transform
-from gradtx.engine.flow import Flow, Task
-from gradtx.engine.leaf import Call, Leaf, Moments, Operands
-from gradtx.engine.rule import per_leaf
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_transform
+from gradtx.engine import (
+    Flow,
+    Leaf,
+    Moments,
+    Pending,
+    RuleCall,
+    Scope,
+    Stage,
+    as_transform,
+    declare_state,
+    per_leaf,
+)
 from gradtx.optimizers.learning_rate import multiply
 from gradtx.tree.norms import norm_of_leaves
 
 
+@declare_state("clipping", grad_norm="report")
 class ClipByGlobalNormState(NamedTuple):
     grad_norm: jax.Array
-
-    def reported(self) -> dict[str, jax.Array]:
-        return {"grad_norm": self.grad_norm}
 
 
 def _clip(g: jax.Array, leaf: Leaf, *, limit: Scalar) -> tuple[jax.Array, Moments]:
@@ -41,21 +47,22 @@ def clip(max_delta: Scalar) -> Transform:
     return per_leaf(_clip, constants={"limit": checks.limit("max_delta", max_delta)})
 
 
+@dataclasses.dataclass
 class _ClipByGlobalNorm(Stage):
-    def __init__(self, max_norm: Scalar) -> None:
-        self._max_norm = max_norm
+    max_norm: Scalar
 
     def init(self, scope: Scope) -> ClipByGlobalNormState:
         return ClipByGlobalNormState(jnp.zeros((), jnp.float32))
 
     def run(self, flow: Flow, scope: Scope, state: ClipByGlobalNormState) -> Pending:
-        norm = norm_of_leaves(list(flow.values(scope).values()), flow.axes(scope))
-        limit = jnp.asarray(self._max_norm, norm.dtype)
+        updates = list(flow.values(scope).values())
+        flow.require_known_shards(scope)
+        norm = norm_of_leaves(updates, scope.mesh_axes())
+        limit = jnp.asarray(self.max_norm, norm.dtype)
         within = norm <= limit
         factor = jnp.where(within, 1, limit / jnp.where(within, 1, norm))
-        task = Task(Call(multiply), Operands({"factor": factor}, {}), {})
         for index in scope.active:
-            flow.queue(index, task)
+            flow.queue(index, RuleCall(multiply, scalars={"factor": factor}))
         return lambda: ClipByGlobalNormState(norm.astype(jnp.float32))
 
 

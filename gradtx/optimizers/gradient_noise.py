@@ -8,10 +8,7 @@ import jax.numpy as jnp
 from gradtx.base import checks
 from gradtx.base.numerics import divide_or, increment, zero_count
 from gradtx.base.protocol import Scalar, Transform
-from gradtx.engine.flow import Flow
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_transform
-from gradtx.engine.state import unboxed
+from gradtx.engine import Flow, Pending, Scope, Stage, as_transform, declare_state
 
 
 class GradientNoise(NamedTuple):
@@ -51,20 +48,20 @@ class PartSquares(NamedTuple):
         return GradientNoise(rows * variance_of_mean, norm**2 - variance_of_mean, rows)
 
 
+def _noise_metrics(state: "NoiseState") -> dict[str, jax.Array]:
+    scale = _noise_scale(state.variance, state.signal)
+    return {"noise_scale": scale, "grad_variance": state.variance, "grad_signal": state.signal}
+
+
+@declare_state(
+    "noise", samples="statistic", variance="statistic", signal="statistic", metrics=_noise_metrics
+)
 class NoiseState(NamedTuple):
     """Moving averages over the `samples` finite estimates so far."""
 
     samples: jax.Array
     variance: jax.Array
     signal: jax.Array
-
-    def reported(self) -> dict[str, jax.Array]:
-        variance, signal = unboxed(self.variance), unboxed(self.signal)
-        return {
-            "noise_scale": _noise_scale(variance, signal),
-            "grad_variance": variance,
-            "grad_signal": signal,
-        }
 
 
 class NoiseTracker(Stage):

@@ -9,29 +9,24 @@ from gradtx.base import checks
 from gradtx.base.dtypes import as_float
 from gradtx.base.numerics import increment, zero_count
 from gradtx.base.protocol import EmptyState, Scalar, ScalarOrSchedule, Schedule, Transform
-from gradtx.engine.leaf import Leaf, Moments
-from gradtx.engine.rule import per_leaf
-from gradtx.engine.scope import Scope
+from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
 
 
+@declare_state("schedule", count="step")
 class ScaleByScheduleState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
 
 
+@declare_state("schedule", last_rate="learning_rate")
 class ConstantRateState(NamedTuple):
     # Not `learning_rate`, which optax.tree_get would confuse with an injected hyperparameter.
     last_rate: jax.Array
 
-    def reported(self) -> dict[str, jax.Array]:
-        return {"learning_rate": self.last_rate}
 
-
+@declare_state("schedule", count="step", last_rate="learning_rate")
 class ScheduledRateState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     last_rate: jax.Array
-
-    def reported(self) -> dict[str, jax.Array]:
-        return {"learning_rate": self.last_rate}
 
 
 def multiply(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
@@ -70,7 +65,9 @@ def scale(step_size: Scalar) -> Transform:
         >>> float(tx.update(3.0, tx.init(0.0))[0])
         -6.0
     """
-    return per_leaf(multiply, constants={"factor": checks.finite("step_size", step_size)})
+    return per_leaf(
+        multiply, constants={"factor": checks.broadcast("step_size", step_size, checks.finite)}
+    )
 
 
 @checks.names_errors
@@ -93,7 +90,8 @@ def scale_by_learning_rate(
     """Multiply the update by `−η`, and keep `η` for `metrics`.
 
     Args:
-        learning_rate: `η`, or a schedule for it. With None the update passes unchanged.
+        learning_rate: `η`, or a schedule for it. An array broadcasts against each leaf. With
+            None the update passes unchanged.
         flip_sign: If False, multiply by `+η`.
 
     Examples:
@@ -126,10 +124,10 @@ def scale_by_learning_rate(
 def first_rate(name: str, rate: ScalarOrSchedule) -> jax.Array:
     """The rate at step 0, which is as much of a schedule as can be checked."""
     first = _reported(rate(zero_count()) if callable(rate) else rate)
-    if first.shape != () or not (checks.is_traced(first) or 0 <= first < jnp.inf):
+    if not (checks.is_traced(first) or jnp.all((first >= 0) & (first < jnp.inf))):
         raise ValueError(
             f"{name}: learning_rate gives {first} at step 0. "
-            "It must give one finite number, 0 or more: the optimizer adds the minus sign."
+            "It must give finite numbers, 0 or more: the optimizer adds the minus sign."
         )
     return first
 
@@ -137,3 +135,8 @@ def first_rate(name: str, rate: ScalarOrSchedule) -> jax.Array:
 def _reported(rate: Scalar) -> jax.Array:
     # A copy: a state that held the caller's own array could not be donated beside it.
     return jnp.array(rate, jnp.float32)
+
+
+def descend(learning_rate: ScalarOrSchedule) -> Transform:
+    """An optimizer's rate. Unlike the bare transform it refuses None, which would ascend."""
+    return scale_by_learning_rate(checks.rate("learning_rate", learning_rate))

@@ -1,38 +1,57 @@
 """Muon: orthogonalised steps for matrices, and Adam for the rest."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
 
 from gradtx.base import checks
+from gradtx.base.numerics import increment, zero_count
 from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
 from gradtx.combinators.chain import chain
-from gradtx.combinators.masks import partition
-from gradtx.engine.scope import Scope
-from gradtx.optimizers.adam import scale_by_adam
+from gradtx.combinators.masks import Partition
+from gradtx.engine import Leaf, Moments, Scope, as_stage, as_transform, declare_state, per_leaf
+from gradtx.optimizers.adam import first_moment, first_moment_scalars, scale_by_adam
+from gradtx.optimizers.learning_rate import descend
 from gradtx.optimizers.newton_schulz import (
     STANDARD,
-    MatrixChoice,
     Preconditioning,
-    muon_momentum,
+    matrix_axes,
     orthogonalise,
 )
-from gradtx.optimizers.sgd import descend
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.precision.master_weights import keep_master_weights
-from gradtx.tree.selection import Choice, Selection
+from gradtx.tree import AxesByGlob, Choice, Selection
+from gradtx.tree.selection import MATRICES
 
 
-def _by_kind_of_leaf(
-    for_matrices: Transform, for_others: Transform, matrices: MatrixChoice, exclude: Choice
-) -> Transform:
-    """One transform for the matrices that `exclude` does not choose, and one for the rest."""
-    excluded = Selection.of("exclude", exclude, default=False)
+@declare_state("muon", count="count", mu="moment")
+class MuonState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    mu: PyTree
 
-    def labels(params: PyTree) -> PyTree:
-        scope = Scope.of_params(params)
-        found = matrices.among(scope, excluded)
-        return scope.tree_of({i: "muon" if i in found else "adam" for i in scope.active})
 
-    return partition({"muon": for_matrices, "adam": for_others}, labels)
+def _momentum(
+    g: jax.Array, leaf: Leaf, *, mu: jax.Array, **scalars: Any
+) -> tuple[jax.Array, Moments]:
+    mu, mu_hat = first_moment(g, mu, **scalars)
+    return mu_hat, {"mu": mu}
+
+
+def _muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
+    """Adam's `m̂`, without its second moment."""
+    beta, nesterov = checks.decay("beta", beta), checks.flag("nesterov", nesterov)
+    mu_dtype = checks.storage_dtype("mu_dtype", mu_dtype)
+
+    def begin(state: MuonState) -> tuple[MuonState, dict[str, Any]]:
+        count = increment(state.count)
+        return state._replace(count=count), first_moment_scalars(beta, count, nesterov)
+
+    return per_leaf(
+        _momentum,
+        init=lambda leaves: MuonState(zero_count(), leaves.full(0, mu_dtype)),
+        begin=begin,
+        constants={"b1": beta},
+    )
 
 
 @checks.names_errors
@@ -58,6 +77,7 @@ def muon(
     consistent_rms: Scalar | None = None,
     exclude: Choice = None,
     stacked: Choice = None,
+    axes: AxesByGlob = None,
 ) -> Transform:
     """Muon: `W ← W − η(orthogonalise(m̂) + λW)` for matrices and kernels, and AdamW for the rest.
 
@@ -79,6 +99,7 @@ def muon(
         muon_weight_dimension_numbers: As `orthogonalise`'s `weight_dimension_numbers`.
         exclude: Matrices to leave to Adam, as is usual for large embeddings.
         stacked: The leaves whose leading axis counts layers or experts.
+        axes: `Axes` by glob, for what `find_axes` cannot tell.
 
     Examples:
         >>> tx, params = gradtx.muon(0.1), {"kernel": jnp.eye(2), "bias": jnp.ones(2)}
@@ -86,20 +107,19 @@ def muon(
         >>> round(float(updates["kernel"][0, 0]), 2)
         -0.11
     """
-    numbers = muon_weight_dimension_numbers
+    spec = matrix_axes(stacked, axes, muon_weight_dimension_numbers)
     for_matrices = [
-        muon_momentum(beta, mu_dtype, nesterov),
+        _muon_momentum(beta, mu_dtype, nesterov),
         orthogonalise(
             ns_coeffs,
             ns_steps,
             eps,
             adaptive=adaptive,
             preconditioning=preconditioning,
-            weight_dimension_numbers=numbers,
             consistent_rms=consistent_rms,
-            stacked=stacked,
+            axes=spec,
         ),
-        add_decayed_weights(weight_decay, weight_decay_mask, stacked=stacked),
+        add_decayed_weights(weight_decay, weight_decay_mask, axes=spec),
     ]
     b1, b2 = checks.decay("adam_b1", adam_b1), checks.decay("adam_b2", adam_b2)
     eps_root = checks.non_negative("adam_eps_root", adam_eps_root)
@@ -112,6 +132,13 @@ def muon(
     if adam_learning_rate is not None:
         for_matrices.append(for_all.pop())
         for_others.append(descend(checks.rate("adam_learning_rate", adam_learning_rate)))
-    matrices = MatrixChoice(numbers, stacked)
-    directions = _by_kind_of_leaf(chain(*for_matrices), chain(*for_others), matrices, exclude)
-    return chain(directions, *for_all, keep_master_weights())
+    excluded = Selection.of("exclude", exclude, spec, default=False)
+    matrices = Selection("axes", MATRICES, spec).but_not(excluded)
+
+    def labels(scope: Scope) -> dict[int, str]:
+        chosen = scope.chosen(matrices).active
+        return dict.fromkeys(scope.active, "adam") | dict.fromkeys(chosen, "muon")
+
+    groups = {"muon": for_matrices, "adam": for_others}
+    stages: Any = {label: as_stage(label, chain(*parts)) for label, parts in groups.items()}
+    return chain(as_transform(Partition(stages, labels)), *for_all, keep_master_weights())

@@ -7,13 +7,18 @@ import jax.numpy as jnp
 
 from gradtx.base import checks
 from gradtx.base.dtypes import as_float, widen
-from gradtx.base.protocol import PyTree, Scalar, Transform
-from gradtx.engine.rule import per_leaf
-from gradtx.engine.state import find_states, unboxed
-from gradtx.optimizers.momentum import heavy_ball
-from gradtx.tree.paths import FlatTree
+from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
+from gradtx.combinators.chain import chain
+from gradtx.engine import declare_state, per_leaf
+from gradtx.engine.state import instances
+from gradtx.optimizers.learning_rate import descend
+from gradtx.optimizers.sgd import MOMENTUM, heavy_ball
+from gradtx.precision.master_weights import keep_master_weights
+from gradtx.tree import FlatTree
+from gradtx.tree.paths import unbox
 
 
+@declare_state(MOMENTUM, trace="moment", last_momentum="setting")
 class LookAheadState(NamedTuple):
     """`trace` is `−v`. `last_momentum` lets `nesterov_weights` undo the look-ahead."""
 
@@ -32,7 +37,6 @@ def look_ahead(momentum: Scalar) -> Transform:
         heavy_ball,
         init=lambda leaves: LookAheadState(leaves.full(0), stored()),
         begin=lambda state: (state._replace(last_momentum=stored()), {}),
-        moments=["trace"],
         constants={"decay": momentum, "nesterov": True},
     )
 
@@ -47,16 +51,35 @@ def nesterov_weights(params: PyTree, opt_state: Any) -> PyTree:
         >>> float(params), float(gradtx.nesterov_weights(params, state))
         (-0.75, -0.5)
     """
-    states = [state for _, state in find_states(opt_state, lambda s: isinstance(s, LookAheadState))]
+    states = instances(opt_state, LookAheadState).values()
     if not states:
         raise ValueError("nesterov_weights: opt_state does not come from gradtx.nesterov.")
     flat = FlatTree(params)
     weights = {}
     for state in states:
-        momentum, traces = unboxed(state.last_momentum), FlatTree(state.trace)
+        momentum, traces = unbox(state.last_momentum), FlatTree(state.trace)
         for keys, param in zip(flat.keys, flat.leaves, strict=True):
             if (trace := traces.get(keys)) is not None:
                 point = widen(param)
                 moved = point - momentum.astype(point.dtype) * trace.astype(point.dtype)
                 weights[keys] = moved.astype(jnp.result_type(param))
     return flat.replace(weights)
+
+
+@checks.names_errors
+def nesterov(learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9) -> Transform:
+    """Nesterov's look-ahead method: `v ← βv + η∇f(w − βv)`, `w ← w − v`.
+
+    The parameters are the look-ahead point `w − βv`, so take gradients at them as usual, and read
+    `w` with `nesterov_weights`. This equals `sgd(nesterov=True)` until the rate changes.
+
+    Args:
+        learning_rate: `η`, or a schedule for it.
+        momentum: `β`.
+
+    Examples:
+        >>> tx = gradtx.nesterov(0.5, momentum=0.5)
+        >>> float(tx.update(1.0, tx.init(0.0))[0])
+        -0.75
+    """
+    return chain(descend(learning_rate), look_ahead(momentum), keep_master_weights())

@@ -1,8 +1,10 @@
-"""Muon's direction: momentum, with every singular value of each matrix brought near 1."""
+"""Muon's direction: every singular value of each matrix, brought near 1."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +12,13 @@ import numpy as np
 
 from gradtx.base import checks
 from gradtx.base.dtypes import real_dtype, widen
-from gradtx.base.numerics import above_zero, increment, safe_sqrt, zero_count
-from gradtx.base.protocol import EmptyState, PyTree, Scalar, Transform
-from gradtx.engine.flow import Flow
-from gradtx.engine.leaf import Leaf, Moments
-from gradtx.engine.rule import per_leaf
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_transform
-from gradtx.optimizers.adam import first_moment, first_moment_scalars
+from gradtx.base.numerics import above_zero, safe_sqrt
+from gradtx.base.protocol import EmptyState, Scalar, Transform
+from gradtx.engine import Flow, Pending, Scope, Stage, as_transform
 from gradtx.sharding.matrices import map_matrices
-from gradtx.tree.axes import MatrixAxes, holds_matrices
+from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, FlatTree
 from gradtx.tree.norms import sum_of_squares
-from gradtx.tree.paths import FlatTree
-from gradtx.tree.selection import Choice, Selection, values_by_leaf
+from gradtx.tree.patterns import values_by_leaf
 
 Preconditioning: TypeAlias = Literal["frobenius", "spectral", "aol", "schatten"]
 
@@ -41,36 +37,6 @@ _PRESETS = {
 }
 
 
-class MuonState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    mu: PyTree
-
-
-def _momentum(
-    g: jax.Array, leaf: Leaf, *, mu: jax.Array, **scalars: Any
-) -> tuple[jax.Array, Moments]:
-    mu, mu_hat = first_moment(g, mu, **scalars)
-    return mu_hat, {"mu": mu}
-
-
-def muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
-    """Adam's `m̂`, without its second moment."""
-    beta, nesterov = checks.decay("beta", beta), checks.flag("nesterov", nesterov)
-    mu_dtype = checks.storage_dtype("mu_dtype", mu_dtype)
-
-    def begin(state: MuonState) -> tuple[MuonState, dict[str, Any]]:
-        count = increment(state.count)
-        return state._replace(count=count), first_moment_scalars(beta, count, nesterov)
-
-    return per_leaf(
-        _momentum,
-        init=lambda leaves: MuonState(zero_count(), leaves.full(0, mu_dtype)),
-        begin=begin,
-        moments=["mu"],
-        constants={"b1": beta},
-    )
-
-
 def _gram(x: jax.Array) -> jax.Array:
     return x @ x.conj().mT
 
@@ -78,12 +44,12 @@ def _gram(x: jax.Array) -> jax.Array:
 def _divisor(x: jax.Array, preconditioning: str, eps: Scalar) -> jax.Array:
     """What to divide each matrix by, or each of its rows, so that no singular value exceeds 1."""
     if preconditioning == "frobenius":
-        return safe_sqrt(sum_of_squares(x, 1))[:, None, None] + eps
+        return safe_sqrt(sum_of_squares(x, (1, 2))) + eps
     if preconditioning == "spectral":
         return jnp.linalg.matrix_norm(x, ord=2, keepdims=True) + eps
     if preconditioning == "aol":
         return jnp.sqrt(jnp.maximum(jnp.abs(_gram(x)).sum(-1, keepdims=True), eps))
-    return jnp.sqrt(jnp.maximum(safe_sqrt(sum_of_squares(_gram(x), 1)), eps))[:, None, None]
+    return jnp.sqrt(jnp.maximum(safe_sqrt(sum_of_squares(_gram(x), (1, 2))), eps))
 
 
 def _newton_schulz(x: jax.Array, coefficients: jax.Array) -> tuple[jax.Array, None]:
@@ -92,62 +58,32 @@ def _newton_schulz(x: jax.Array, coefficients: jax.Array) -> tuple[jax.Array, No
     return a * x + (b * gram + c * (gram @ gram)) @ x, None
 
 
-class MatrixChoice:
-    """Which leaves hold matrices, and along which of their axes."""
+def _from_dimension_numbers(numbers: Any, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:
+    def is_entry(node: Any) -> bool:
+        return node is None or hasattr(node, "reduction_axis")
 
-    def __init__(self, dimension_numbers: Any, stacked: Choice) -> None:
-        self._subject = f"{checks.caller()}: the dimension numbers"
-        self._numbers = dimension_numbers
-        self._stacked = Selection.of("stacked", stacked, default=False)
+    def axes(node: Any) -> Axes:
+        if node is None or not is_entry(node):
+            return Axes(kind="vector")
+        return Axes(inputs=node.reduction_axis, outputs=node.output_axis)
 
-    def of(self, tree: FlatTree, shapes: dict[int, tuple[int, ...]]) -> dict[int, MatrixAxes]:
-        """The axes of those leaves, among the ones with these whole `shapes`, that hold any."""
-        if self._numbers is None:
-            layers = self._stacked.stacked_axes(tree, list(shapes))
-            return {
-                index: MatrixAxes.of_layer(shape, layers[index])
-                for index, shape in shapes.items()
-                if holds_matrices(shape, layers[index])
-            }
-        found = {}
-        for index, given in values_by_leaf(self._subject, self._given, tree, list(shapes)).items():
-            if given.numbers is not None:
-                rows, columns = given.numbers.reduction_axis, given.numbers.output_axis
-                if (axes := MatrixAxes.named(rows, columns, len(shapes[index]))) is None:
-                    raise ValueError(
-                        f'{self._subject} do not fit "{tree.paths[index]}" of shape '
-                        f"{shapes[index]}. Name distinct axes that it has, or give None for Adam."
-                    )
-                found[index] = axes
-        return found
-
-    def among(self, scope: Scope, excluded: Selection) -> set[int]:
-        """The positions of the parameters that hold matrices, apart from the `excluded` ones."""
-        kept = scope.without(excluded, self._stacked.stacked_axes(scope.tree, scope.active))
-        return set(self.of(scope.tree, {i: jnp.shape(scope.params[i]) for i in kept.active}))
-
-    def _given(self, params: PyTree) -> PyTree:
-        def is_entry(node: Any) -> bool:
-            return node is None or hasattr(node, "reduction_axis")
-
-        numbers = self._numbers
-        if callable(numbers) and jax.tree_util.all_leaves([numbers]):
-            numbers = numbers(params)
-        return jax.tree.map(
-            lambda node: _Given(node if is_entry(node) else None), numbers, is_leaf=is_entry
-        )
+    if callable(numbers) and jax.tree_util.all_leaves([numbers]):
+        numbers = numbers(tree.tree)
+    given = jax.tree.map(axes, numbers, is_leaf=is_entry)
+    return values_by_leaf(f"{checks.caller()}: the dimension numbers", given, tree, among)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Given:
-    """Makes one leaf of Optax's dimension numbers, which are a tuple, and of None."""
-
-    numbers: Any
+def matrix_axes(stacked: Choice, axes: AxesByGlob, dimension_numbers: Any) -> AxisSpec:
+    """Muon's three ways to say what the axes mean, as one."""
+    if dimension_numbers is None:
+        return AxisSpec.of(stacked, axes)
+    reader = functools.partial(_from_dimension_numbers, dimension_numbers)
+    return AxisSpec(stacked, axes, checks.blaming(checks.caller())(reader))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Orthogonalise(Stage):
-    matrices: MatrixChoice
+    axes: AxisSpec
     coefficients: jax.Array | np.ndarray
     eps: Scalar
     preconditioning: str
@@ -155,16 +91,17 @@ class _Orthogonalise(Stage):
     consistent_rms: Scalar | None
 
     def init(self, scope: Scope) -> EmptyState:
+        self.axes.matrices(scope.tree, scope.active)  # an ambiguous leaf is reported here
         return EmptyState()
 
     def run(self, flow: Flow, scope: Scope, state: EmptyState) -> Pending:
-        for index in scope.active:
-            flow.check_open(index)
-        views = self.matrices.of(scope.tree, {i: flow.whole_shape(i) for i in scope.active})
-        updates = [widen(update) for update in flow.values(scope.only(views)).values()]
-        splits = [flow.splits[index] for index in views]
-        results = map_matrices(self._direction, updates, splits, list(views.values()))
-        for index, result in zip(views, results, strict=True):
+        found = self.axes.matrices(scope.tree, scope.active)
+        scope = scope.only(found)
+        updates = [widen(update) for update in flow.values(scope).values()]
+        flow.require_known_shards(scope)
+        splits = [scope.split(index) for index in found]
+        results = map_matrices(self._direction, updates, splits, list(found.values()))
+        for index, result in zip(found, results, strict=True):
             flow.put(index, result)
         return lambda: state
 
@@ -210,12 +147,13 @@ def orthogonalise(
     weight_dimension_numbers: Any = None,
     consistent_rms: Scalar | None = None,
     stacked: Choice = None,
+    axes: AxesByGlob = None,
 ) -> Transform:
-    """Turn each matrix `USVᵀ` into nearly `UVᵀ`, times `√max(1, columns/rows)`. Vectors pass.
+    """Turn each matrix `USVᵀ` into nearly `UVᵀ`, times `√max(1, outputs/inputs)`. Vectors pass.
 
     After `X ← X / (‖X‖ + ε)`, each Newton-Schulz step is `X ← aX + (bA + cA²)X` with `A = XXᵀ`.
-    A kernel's matrix is its first or last axis, whichever is longer, against all the others. On a
-    mesh or under `shard_optimizer`, the matrices are dealt out among the devices.
+    The matrices are those that `find_axes` shows, and an ambiguous leaf is refused. On a mesh or
+    under `shard_optimizer`, each matrix is orthogonalised on one device.
 
     Args:
         ns_coeffs: `(a, b, c)`, or one such row for each step, or "standard" or "dion".
@@ -224,10 +162,11 @@ def orthogonalise(
         adaptive: Whether to multiply the result by its inner product with the input.
         preconditioning: The first division: by the "frobenius", "spectral" or "schatten" (4) norm,
             or row by row ("aol").
-        weight_dimension_numbers: To name the axes yourself: a (prefix) tree of
+        weight_dimension_numbers: Optax's way to name the axes: a (prefix) tree of
             `optax.contrib.MuonDimensionNumbers` and None, or a function that gives one.
         consistent_rms: If given, scale each matrix to about this root mean square instead.
         stacked: The leaves whose leading axis counts layers or experts.
+        axes: `Axes` by glob, for what `find_axes` cannot tell.
 
     Examples:
         >>> tx, matrix = gradtx.orthogonalise("dion"), jnp.diag(jnp.array([30.0, -1.0]))
@@ -238,7 +177,7 @@ def orthogonalise(
     rms = None if consistent_rms is None else checks.positive("consistent_rms", consistent_rms)
     return as_transform(
         _Orthogonalise(
-            MatrixChoice(weight_dimension_numbers, stacked),
+            matrix_axes(stacked, axes, weight_dimension_numbers),
             _coefficients(ns_coeffs, ns_steps),
             above_zero(checks.non_negative("eps", eps)),
             preconditioning,

@@ -1,19 +1,18 @@
 """One call that sets up a whole run from its batch size and length."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from gradtx.base import checks
-from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Schedule, Transform
+from gradtx.base.protocol import Scalar, ScalarOrSchedule, Schedule, Transform
 from gradtx.combinators.chain import chain
-from gradtx.engine.scope import Scope
-from gradtx.optimizers.adaptive import adamw
+from gradtx.optimizers.adam import adamw
 from gradtx.optimizers.clipping import clip_by_global_norm
 from gradtx.optimizers.muon import muon
-from gradtx.optimizers.newton_schulz import MatrixChoice
 from gradtx.schedules.polynomial import linear_schedule
 from gradtx.schedules.warmup import with_warmup
-from gradtx.tree.selection import Choice, Selection
+from gradtx.tree import AxesByGlob, AxisSpec, Choice
+from gradtx.tree.selection import MATRICES
 
 # The formulas were not tried on shorter runs, and would soon give a decay that erases the weights.
 _SHORTEST = 25
@@ -36,21 +35,6 @@ def _trapezoid(peak: Scalar, total: int, warmup: int | None, decay: int | None) 
     return with_warmup(fall, warmup, peak / (warmup + 1))
 
 
-def _all_but_matrices(exclude: Choice, stacked: Choice) -> Choice:
-    """The leaves that take Adam's steps, with no decay."""
-    excluded = Selection.of("exclude", exclude, default=False)
-    matrices = MatrixChoice(None, stacked)
-
-    def choose(params: PyTree) -> PyTree:
-        scope = Scope.of_params(params)
-        # Flax's attention has biases of rank 2.
-        named = {i for i in scope.active if scope.tree.keys[i][-1:] in (("bias",), ("scale",))}
-        found = matrices.among(scope, excluded) - named
-        return scope.tree_of({index: index not in found for index in scope.active})
-
-    return choose
-
-
 @checks.names_errors
 def large_batch_optimizer(
     batch_size: int,
@@ -65,6 +49,7 @@ def large_batch_optimizer(
     max_grad_norm: Scalar = 1e-3,
     exclude: Choice = None,
     stacked: Choice = None,
+    axes: AxesByGlob = None,
 ) -> Transform:
     """An optimizer for training from scratch, from the batch size `B` and the run's length `T`.
 
@@ -92,9 +77,9 @@ def large_batch_optimizer(
         decay_steps: The length of the fall. Between the two, the rate stays at its peak.
         max_grad_norm: The gradient is first clipped to this norm. The steps do not depend on its
             scale, so the low default only gives every gradient the same say in the momentum.
-        exclude: Matrices to treat like vectors: Adam's steps, and no decay. A leaf whose name is
-            `bias` or `scale` always is.
+        exclude: Matrices to treat like vectors: Adam's steps, and no decay.
         stacked: The leaves whose leading axis counts layers or experts.
+        axes: `Axes` by glob, for what `find_axes` cannot tell.
 
     Examples:
         >>> tx = gradtx.large_batch_optimizer(batch_size=8192, total_steps=400, warmup_steps=0)
@@ -118,28 +103,10 @@ def large_batch_optimizer(
     beta = min(1 - 1.8 / root, 0.95) if momentum is None else checks.decay("momentum", momentum)
     decay = 12 / root if weight_decay is None else weight_decay
     clipping = clip_by_global_norm(checks.limit("max_grad_norm", max_grad_norm))
-    others = _all_but_matrices(exclude, stacked)
+    spec = AxisSpec.of(stacked, axes)
+    shared: dict[str, Any] = {"eps": _EPS, "weight_decay": decay, "exclude": exclude, "axes": spec}
     if method == "adamw":
-        steps = adamw(
-            rate,
-            beta,
-            _B2,
-            _EPS,
-            weight_decay=decay,
-            nesterov=True,
-            exclude=others,
-            stacked=stacked,
-        )
-    else:
-        steps = muon(
-            rate,
-            beta=beta,
-            eps=_EPS,
-            weight_decay=decay,
-            adam_b1=beta,
-            adam_b2=_B2,
-            consistent_rms=0.6,
-            exclude=others,
-            stacked=stacked,
-        )
-    return chain(clipping, steps)
+        return chain(clipping, adamw(rate, beta, _B2, mask=MATRICES, nesterov=True, **shared))
+    return chain(
+        clipping, muon(rate, beta=beta, adam_b1=beta, adam_b2=_B2, consistent_rms=0.6, **shared)
+    )

@@ -1,4 +1,4 @@
-"""RMSProp's scaling by the root of a moving mean of squares."""
+"""RMSProp."""
 
 from typing import Any, NamedTuple
 
@@ -14,12 +14,15 @@ from gradtx.base.numerics import (
     safe_sqrt,
     zero_count,
 )
-from gradtx.base.protocol import PyTree, Scalar, Transform
-from gradtx.engine.leaf import Leaf, Moments
-from gradtx.engine.rule import per_leaf
-from gradtx.engine.scope import Scope
+from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
+from gradtx.combinators.chain import chain
+from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
+from gradtx.optimizers.learning_rate import descend
+from gradtx.optimizers.sgd import optional_momentum
+from gradtx.precision.master_weights import keep_master_weights
 
 
+@declare_state("rmsprop", count="count", mu="moment", nu="moment")
 class ScaleByRmsState(NamedTuple):
     """`count` is None without bias correction, and `mu` is None unless centered."""
 
@@ -96,10 +99,38 @@ def scale_by_rms(
         _rmsprop,
         init=init,
         begin=begin,
-        moments=["mu", "nu"] if centered else ["nu"],
         constants={
             "decay": decay,
             "eps": above_zero(checks.non_negative("eps", eps)),
             "eps_in_sqrt": checks.flag("eps_in_sqrt", eps_in_sqrt),
         },
+    )
+
+
+@checks.names_errors
+def rmsprop(
+    learning_rate: ScalarOrSchedule,
+    decay: Scalar = 0.9,
+    eps: Scalar = 1e-8,
+    initial_scale: Scalar = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: Scalar | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+) -> Transform:
+    """RMSProp: `v ← βv + (1 − β)g²`, `w ← w − ηg / √(v + ε)`.
+
+    `momentum` and `nesterov` add a `trace` after the rate. See `scale_by_rms` for the rest.
+
+    Examples:
+        >>> tx = gradtx.rmsprop(0.5, decay=0.75)
+        >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
+        -1.0
+    """
+    return chain(
+        scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=centered),
+        descend(learning_rate),
+        optional_momentum(momentum, nesterov),
+        keep_master_weights(),
     )

@@ -1,22 +1,125 @@
-"""Gradient descent, with or without momentum."""
+"""Gradient descent, and momentum as a decaying sum or as a moving average."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from gradtx.base import checks
-from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
+from gradtx.base.dtypes import as_float
+from gradtx.base.numerics import debias_factor, increment, zero_count
+from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
 from gradtx.combinators.chain import chain
-from gradtx.optimizers.adascale import scale_by_adascale
-from gradtx.optimizers.learning_rate import identity, scale_by_learning_rate
-from gradtx.optimizers.momentum import trace
-from gradtx.optimizers.nesterov import look_ahead
+from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
+from gradtx.optimizers.learning_rate import descend, identity
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.precision.master_weights import keep_master_weights
-from gradtx.tree.selection import Choice
+from gradtx.tree import AxesByGlob, Choice
+
+MOMENTUM = "momentum"
 
 
-def descend(learning_rate: ScalarOrSchedule) -> Transform:
-    """An optimizer's rate. Unlike the bare transform it refuses None, which would ascend."""
-    return scale_by_learning_rate(checks.rate("learning_rate", learning_rate))
+@declare_state(MOMENTUM, trace="moment")
+class TraceState(NamedTuple):
+    trace: PyTree
+
+
+@declare_state(MOMENTUM, count="count", trace="moment")
+class DampenedTraceState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    trace: PyTree
+
+
+@declare_state("ema", count="count", ema="moment")
+class EmaState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    ema: PyTree
+
+
+def heavy_ball(
+    g: jax.Array, leaf: Leaf, *, trace: jax.Array, decay: Scalar, nesterov: bool, intake: Scalar = 1
+) -> tuple[jax.Array, Moments]:
+    trace = decay * trace + intake * g
+    return g + decay * trace if nesterov else trace, {"trace": trace}
+
+
+@checks.names_errors
+def trace(
+    decay: Scalar,
+    nesterov: bool = False,
+    accumulator_dtype: Any = None,
+    *,
+    dampening: Scalar | None = None,
+) -> Transform:
+    """Heavy-ball momentum: `b ← βb + g`, and the update is `b`.
+
+    Args:
+        decay: `β`.
+        nesterov: Whether the update is `g + βb` instead.
+        accumulator_dtype: How to store `b`; by default in at least float32.
+        dampening: As in PyTorch: after the first step, `b ← βb + (1 − dampening)g`.
+
+    Examples:
+        >>> tx = gradtx.trace(0.5)
+        >>> _, state = tx.update(1.0, tx.init(0.0))
+        >>> float(tx.update(1.0, state)[0])
+        1.5
+    """
+    decay = checks.fraction("decay", decay)
+    dtype = checks.storage_dtype("accumulator_dtype", accumulator_dtype)
+    constants = {"decay": decay, "nesterov": checks.flag("nesterov", nesterov)}
+    if dampening is None:
+        return per_leaf(
+            heavy_ball,
+            init=lambda leaves: TraceState(leaves.full(0, dtype)),
+            constants=constants,
+        )
+    dampening = checks.fraction("dampening", dampening)
+
+    def init(leaves: Scope) -> DampenedTraceState:
+        return DampenedTraceState(zero_count(), leaves.full(0, dtype))
+
+    def begin(state: DampenedTraceState) -> tuple[DampenedTraceState, dict[str, Any]]:
+        intake = jnp.where((state.count == 0) | (decay == 0), 1, 1 - as_float(dampening))
+        return state._replace(count=increment(state.count)), {"intake": intake}
+
+    return per_leaf(heavy_ball, init=init, begin=begin, constants=constants)
+
+
+def _moving_average(
+    g: jax.Array, leaf: Leaf, *, ema: jax.Array, decay: Scalar, debias: Scalar
+) -> tuple[jax.Array, Moments]:
+    ema = decay * ema + (1 - decay) * g
+    return debias * ema, {"ema": ema}
+
+
+@checks.names_errors
+def ema(decay: Scalar, debias: bool = True, accumulator_dtype: Any = None) -> Transform:
+    """Averaged momentum: `v ← βv + (1 − β)g`, and the update is `v`.
+
+    Args:
+        decay: `β`.
+        debias: Whether to divide the update by `1 − βᵗ`.
+        accumulator_dtype: How to store `v`; by default in at least float32.
+
+    Examples:
+        >>> tx = gradtx.ema(0.75, debias=False)
+        >>> float(tx.update(1.0, tx.init(0.0))[0])
+        0.25
+    """
+    decay, debias = checks.decay("decay", decay), checks.flag("debias", debias)
+    dtype = checks.storage_dtype("accumulator_dtype", accumulator_dtype)
+
+    def begin(state: EmaState) -> tuple[EmaState, dict[str, Any]]:
+        count = increment(state.count)
+        return state._replace(count=count), {"debias": debias_factor(decay, count) if debias else 1}
+
+    return per_leaf(
+        _moving_average,
+        init=lambda leaves: EmaState(zero_count(), leaves.full(0, dtype)),
+        begin=begin,
+        constants={"decay": decay},
+    )
 
 
 def optional_momentum(momentum: Scalar | None, *args: Any, **kwargs: Any) -> Transform:
@@ -36,6 +139,7 @@ def sgd(
     weight_decay: ScalarOrSchedule | None = None,
     exclude: Choice = None,
     stacked: Choice = None,
+    axes: AxesByGlob = None,
 ) -> Transform:
     """Stochastic gradient descent: `d = g + λw`, `b ← βb + d`, `w ← w − ηb`.
 
@@ -48,6 +152,7 @@ def sgd(
         weight_decay: `λ`, as in PyTorch: it passes through the momentum.
         exclude: Leaves not to decay.
         stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
+        axes: `Axes` by glob, for the same.
 
     Examples:
         >>> tx = gradtx.sgd(0.25, momentum=0.9)
@@ -62,57 +167,10 @@ def sgd(
     dampening = None if dampening is None else checks.fraction("dampening", dampening)
     decay = []
     if weight_decay is not None:
-        decay = [add_decayed_weights(weight_decay, exclude=exclude, stacked=stacked)]
+        decay = [add_decayed_weights(weight_decay, exclude=exclude, stacked=stacked, axes=axes)]
     return chain(
         *decay,
         optional_momentum(momentum, nesterov, accumulator_dtype, dampening=dampening),
         descend(learning_rate),
-        keep_master_weights(),
-    )
-
-
-@checks.names_errors
-def nesterov(learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9) -> Transform:
-    """Nesterov's look-ahead method: `v ← βv + η∇f(w − βv)`, `w ← w − v`.
-
-    The parameters are the look-ahead point `w − βv`, so take gradients at them as usual, and read
-    `w` with `nesterov_weights`. This equals `sgd(nesterov=True)` until the rate changes.
-
-    Args:
-        learning_rate: `η`, or a schedule for it.
-        momentum: `β`.
-
-    Examples:
-        >>> tx = gradtx.nesterov(0.5, momentum=0.5)
-        >>> float(tx.update(1.0, tx.init(0.0))[0])
-        -0.75
-    """
-    return chain(descend(learning_rate), look_ahead(momentum), keep_master_weights())
-
-
-@checks.names_errors
-def adascale(
-    learning_rate: ScalarOrSchedule,
-    base_batch: Scalar,
-    momentum: Scalar | None = None,
-    nesterov: bool = False,
-    *,
-    noise_decay: Scalar = 0.95,
-) -> Transform:
-    """AdaScale: `sgd` as tuned for `base_batch`, sped up by what a larger batch is really worth.
-
-    See `scale_by_adascale` for the gain, and `sgd` for the momentum.
-
-    Examples:
-        >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)
-        >>> tx = gradtx.adascale(0.01, base_batch=8)
-        >>> dp = gradtx.data_parallel(loss_fn, tx, microbatches=4, noise_scale=True)
-        >>> _, metrics = dp.step(dp.init(0.0), np.random.default_rng(0).normal(size=256))
-        >>> bool(1 < metrics["gain"] <= 256 / 8)
-        True
-    """
-    return chain(
-        optional_momentum(momentum, nesterov),
-        scale_by_adascale(learning_rate, base_batch, noise_decay),
         keep_master_weights(),
     )

@@ -4,10 +4,9 @@ import jax
 
 from gradtx.base import checks
 from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
-from gradtx.engine.leaf import Leaf, Moments
-from gradtx.engine.rule import per_leaf
+from gradtx.engine import Leaf, Moments, per_leaf
 from gradtx.optimizers.learning_rate import counting
-from gradtx.tree.selection import Choice
+from gradtx.tree import AxesByGlob, Choice
 
 
 def is_off(weight_decay: ScalarOrSchedule) -> bool:
@@ -26,6 +25,7 @@ def add_decayed_weights(
     *,
     exclude: Choice = None,
     stacked: Choice = None,
+    axes: AxesByGlob = None,
 ) -> Transform:
     """Add `λw` to the update.
 
@@ -34,6 +34,7 @@ def add_decayed_weights(
         mask: The leaves to decay; by default all.
         exclude: Leaves not to decay, whatever `mask` says.
         stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
+        axes: `Axes` by glob, for the same.
 
     Examples:
         >>> tx = gradtx.add_decayed_weights(0.5, exclude="bias")
@@ -50,4 +51,5 @@ def add_decayed_weights(
         mask=mask,
         exclude=exclude,
         stacked=stacked,
+        axes=axes,
     )

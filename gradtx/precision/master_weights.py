@@ -1,32 +1,44 @@
-"""Float32 copies of narrow parameters, which keep the steps that rounding would lose."""
+"""Float32 copies of low-precision parameters, which keep the steps that rounding would lose."""
 
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base import checks
-from gradtx.base.dtypes import is_narrow, widen
+from gradtx.base.dtypes import is_low_precision, typed_like, widen
 from gradtx.base.protocol import PyTree, Transform
-from gradtx.engine.flow import Flow, Task
-from gradtx.engine.leaf import Call, Leaf, Moments, Operands
-from gradtx.engine.rule import moment_at
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Pending, Stage, as_transform
-from gradtx.tree.paths import FlatTree
+from gradtx.engine import (
+    Flow,
+    Leaf,
+    Moments,
+    Pending,
+    RuleCall,
+    Scope,
+    Stage,
+    as_transform,
+    declare_state,
+)
+from gradtx.engine.rule import moments_at
+from gradtx.engine.state import instances
+from gradtx.precision.optax_chain import is_followed_in_optax_chain, is_optax_probe
+from gradtx.tree import FlatTree
 
 
+@declare_state("master weights", master="moment")
 class MasterWeightsState(NamedTuple):
     master: PyTree
 
 
 def first_masters(scope: Scope) -> PyTree:
-    """A float32 copy of each narrow parameter and holes for the rest, or None if none is narrow."""
-    narrow = scope.only(index for index in scope.active if is_narrow(scope.params[index]))
-    return narrow.map(lambda param: param) if narrow.active else None
+    """A float32 copy of each low-precision parameter and holes for the rest, or None if none."""
+    low = scope.only(index for index in scope.active if is_low_precision(scope.params[index]))
+    return low.map(lambda param: param) if low.active else None
 
 
-def current_master(master: jax.Array, param: jax.Array, dtype: Any) -> jax.Array:
+def _current(master: jax.Array, param: jax.Array, dtype: Any) -> jax.Array:
     """`master` where the parameter is still its rounding to `dtype`, and the parameter elsewhere.
 
     So weights that the user loads, prunes or clips between steps stay as the user set them.
@@ -36,16 +48,76 @@ def current_master(master: jax.Array, param: jax.Array, dtype: Any) -> jax.Array
     return jnp.where(jnp.abs(master - param) <= spacing, master, param)
 
 
+def _has_master(name: str, masters: FlatTree, scope: Scope, index: int, param: Any) -> bool:
+    found = masters.get(scope.tree.keys[index]) is not None
+    if is_low_precision(param) and not found:
+        raise ValueError(
+            f'{name}: "{scope.tree.paths[index]}" is {param.dtype}, but was wider or frozen when '
+            "init saw it. Cast the parameters before calling init."
+        )
+    return found
+
+
+def read_masters(name: str, trained: Scope, master: PyTree) -> PyTree:
+    """The parameters in at least float32, from the master weights of the `trained` ones."""
+    masters, weights = FlatTree(master), {i: widen(p) for i, p in trained.params.items()}
+    for index in trained.active:
+        param = trained.params[index]
+        if _has_master(name, masters, trained, index, param):
+            own = masters.get(trained.tree.keys[index])
+            weights[index] = _current(own, weights[index], param.dtype)
+    return trained.tree.replace({trained.tree.keys[i]: weight for i, weight in weights.items()})
+
+
+def write_masters(weights: PyTree, params: PyTree, master: PyTree) -> tuple[PyTree, PyTree]:
+    """The parameters and master weights that hold `weights`, which came from `read_masters`."""
+    masters, wide = FlatTree(master), FlatTree(weights)
+    return typed_like(params, weights), masters.replace({k: wide.get(k) for k in masters.arrays()})
+
+
 def _step_master(step: jax.Array, leaf: Leaf, *, master: jax.Array) -> tuple[jax.Array, Moments]:
     if leaf.param is None:
         # Without the barrier a GPU may skip the rounding, as excess precision.
         param = widen(jax.lax.optimization_barrier(master.astype(leaf.dtype)))
     else:
         param = leaf.param
-        master = current_master(master, param, leaf.dtype)
+        master = _current(master, param, leaf.dtype)
     # Taken from the new master alone, the update needs no copy of the step or of the old master.
     master = master + step
     return master - param, {"master": master}
+
+
+# For each flow that a chain is running: what moves each master weight once that chain has ended.
+_waiting: weakref.WeakKeyDictionary[Flow, dict[int, Callable[[], None]]]
+_waiting = weakref.WeakKeyDictionary()
+
+
+def run_with_masters_last(
+    flow: Flow, scope: Scope, links: Iterable[tuple[Stage, Any]]
+) -> list[Pending]:
+    """Run a chain's stages, each with its state, and only then move the master weights.
+
+    Inside a wrapper that has a flow of its own they have moved already, so nothing may follow.
+    """
+    outermost = flow not in _waiting
+    waiting = _waiting.setdefault(flow, {})
+    pending, final = [], dict[int, Any]()
+    for stage, state in links:
+        before = dict(waiting)
+        pending.append(stage.run(flow, scope, state))
+        for found in instances(state, MasterWeightsState).values():
+            for index in map(scope.tree.position.get, FlatTree(found.master).arrays()):
+                if index in flow.dtypes and waiting.get(index) is before.get(index):
+                    final.setdefault(index, flow.peek(index))
+        if changed := [i for i, done in final.items() if i in waiting or flow.peek(i) is not done]:
+            raise ValueError(
+                f'{flow.name}: "{scope.tree.paths[changed[0]]}" has low precision, and a wrapped '
+                "optimizer has already moved its master weight, so a later transform would be "
+                "lost. Move that transform inside the wrapper, as in skip_nonfinite(chain(tx, it))."
+            )
+    for move in _waiting.pop(flow).values() if outermost else ():
+        move()
+    return pending
 
 
 class _MasterWeights(Stage):
@@ -53,51 +125,54 @@ class _MasterWeights(Stage):
         self._name = checks.caller()
 
     def init(self, scope: Scope) -> MasterWeightsState:
-        if type(scope.tree.tree).__name__ == "_ParamsPlaceholder":
-            # optax.tree_map_params is probing. A plain leaf here has it pass over the copies,
-            # whose holes would not match the user's tree.
+        if is_optax_probe(scope.tree.tree):
+            # A plain leaf has the probe pass over the copies, whose holes would not match.
             return MasterWeightsState(0)
-        return MasterWeightsState(first_masters(scope))
+        masters = first_masters(scope)
+        if masters is not None and is_followed_in_optax_chain():
+            raise ValueError(
+                f"{self._name}: some parameters have low precision, so its updates come from "
+                "float32 master weights, which a later transform in optax.chain cannot reach. "
+                "Use gradtx.chain, which takes the same transforms, or make this the last link."
+            )
+        return MasterWeightsState(masters)
 
     def run(self, flow: Flow, scope: Scope, state: MasterWeightsState) -> Pending:
         masters = FlatTree(state.master)
-        new: dict[int, Moments] = {}
+        new: dict[Any, Moments] = {}
         for index in scope.active:
             stored = flow.params.get(index, flow.tree.leaves[index])
-            if masters.get(flow.tree.keys[index]) is None:
-                self._check_wide(flow, index)
+            if not _has_master(self._name, masters, scope, index, flow.params.get(index)):
+                if flow.dtypes[index].itemsize < 4:
+                    flow.dtypes[index] = jnp.dtype(jnp.float32)
                 continue
-            if index not in flow.params and not is_narrow(stored):
+            if index not in flow.params and not is_low_precision(stored):
                 raise ValueError(
                     f'{self._name}: needs the parameters to tell how "{flow.tree.paths[index]}" '
                     "is rounded. Call update(grads, state, params)."
                 )
-            new[index] = {"master": moment_at(self._name, flow, index, masters)}
-            task = Task(Call(_step_master), Operands({}, dict(new[index])), new[index])
-            flow.queue(index, task, last=True)
             flow.dtypes[index] = jnp.result_type(stored)
-        return lambda: MasterWeightsState(
-            masters.replace({flow.tree.keys[i]: moments["master"] for i, moments in new.items()})
-        )
+            moments = moments_at(self._name, flow, index, {"master": masters})
 
-    def _check_wide(self, flow: Flow, index: int) -> None:
-        if is_narrow(flow.params.get(index)):
-            raise ValueError(
-                f'{self._name}: "{flow.tree.paths[index]}" is {flow.params[index].dtype}, but '
-                "was wider when init saw it. Cast the parameters before calling init."
-            )
-        if flow.dtypes[index].itemsize < 4:
-            flow.dtypes[index] = jnp.dtype(jnp.float32)
+            def move(index: int = index, moments: Moments = moments) -> None:
+                call = RuleCall(_step_master, moments=moments)
+                new[flow.tree.keys[index]] = flow.queue(index, call)
+
+            if flow in _waiting:
+                _waiting[flow][index] = move
+            else:
+                move()
+        return lambda: MasterWeightsState(masters.replace({k: m["master"] for k, m in new.items()}))
 
 
 @checks.names_errors
 def keep_master_weights() -> Transform:
-    """Add the steps to a float32 copy of each narrow parameter, and move the parameter to it.
+    """Add the steps to a float32 copy of each low-precision parameter, and move it to that copy.
 
     In bfloat16, `1 − 0.001` is 1, so small steps vanish without this. The ready-made optimizers
-    include it. In a gradtx chain it acts last, wherever it stands. Nothing may follow it in
-    Optax's chain, or follow a wrapper such as `accumulate` that holds it.
-    Float32 leaves have no copy and cost nothing.
+    include it. In a gradtx chain it acts last, wherever it stands. A transform that follows it in
+    Optax's chain, or follows a wrapper such as `accumulate` that holds it, is refused.
+    Float32 and frozen leaves have no copy and cost nothing.
 
     Examples:
         >>> tx = gradtx.chain(gradtx.scale(-0.001), gradtx.keep_master_weights())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx.base import checks
 from gradtx.base.dtypes import as_float
@@ -38,6 +39,8 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[Scalar]) 
         )
 
     def joined(step: Scalar) -> jax.Array:
+        if not isinstance(step, jax.Array) and np.max(step) >= 2**31:
+            step = as_float(np.asarray(step, float))  # JAX would wrap it round as an int32
         value = as_float(schedules[0](step))
         for start, schedule in zip(starts, schedules[1:], strict=False):
             with jax.numpy_dtype_promotion("standard"):

@@ -9,8 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from gradtx.tree.axes import MatrixAxes
-from gradtx.tree.shards import Axes, Split, as_varying, axes_of, mesh_of, with_auto_axes
+from gradtx.tree import Axes
+from gradtx.tree.matrices import from_stacks, to_stacks
+from gradtx.tree.shards import (
+    MeshAxes,
+    Split,
+    as_varying,
+    mesh_axes_of,
+    mesh_of,
+    own_shard,
+    with_auto_axes,
+)
 
 # Takes a stack of matrices, and returns one of the same type. It must work on each by itself.
 StackFunction = Callable[[jax.Array], jax.Array]
@@ -20,7 +29,7 @@ def map_matrices(
     function: StackFunction,
     leaves: Sequence[jax.Array],
     splits: Sequence[Split],
-    views: Sequence[MatrixAxes],
+    views: Sequence[Axes],
 ) -> list[jax.Array]:
     """Apply `function` to the matrices of each leaf, of which this device may hold a piece."""
     mesh = mesh_of(leaves)
@@ -47,59 +56,66 @@ def _on_pieces(
     function: StackFunction,
     pieces: Sequence[jax.Array],
     splits: Sequence[Split],
-    views: Sequence[MatrixAxes],
+    views: Sequence[Axes],
 ) -> list[jax.Array]:
     """Inside `pmap` or `shard_map`. A piece that holds whole matrices needs no other device."""
     cuts = [
-        {d: axes for d, axes in enumerate(split) if axes and d in view.rows + view.columns}
+        {d: axes for d, axes in enumerate(split) if axes and d in view.inputs + view.outputs}
         for split, view in zip(splits, views, strict=True)
     ]
     wholes = list(pieces)
     for index, cut in enumerate(cuts):
         for dimension, axes in cut.items():
             wholes[index] = jax.lax.all_gather(wholes[index], axes, axis=dimension, tiled=True)
-    results = _on_wholes(function, wholes, views, [axes_of(tuple(cut.values())) for cut in cuts])
-    for index, cut in enumerate(cuts):
-        for dimension, axes in cut.items():
-            size = pieces[index].shape[dimension]
-            start = jax.lax.axis_index(axes) * size
-            results[index] = jax.lax.dynamic_slice_in_dim(results[index], start, size, dimension)
-    return results
+    results = _on_wholes(
+        function, wholes, views, [mesh_axes_of(tuple(cut.values())) for cut in cuts]
+    )
+    return [
+        own_shard(result, [cut.get(axis, ()) for axis in range(result.ndim)])
+        for result, cut in zip(results, cuts, strict=True)
+    ]
 
 
 def _on_wholes(
     function: StackFunction,
     leaves: Sequence[jax.Array],
-    views: Sequence[MatrixAxes],
-    sharers: Sequence[Axes],
+    views: Sequence[Axes],
+    sharers: Sequence[MeshAxes],
 ) -> list[jax.Array]:
     """Each leaf is whole on all the devices along its `sharers`, and so is its result."""
-    stacks = [view.stack_of(leaf) for leaf, view in zip(leaves, views, strict=True)]
-    groups: dict[Hashable, list[int]] = collections.defaultdict(list)
-    for index in sorted(range(len(stacks)), key=lambda index: -_cost(stacks[index])):
+    stacks = {
+        (index, part): stack
+        for index, (leaf, view) in enumerate(zip(leaves, views, strict=True))
+        for part, stack in enumerate(to_stacks(leaf, view))
+    }
+    groups: dict[Hashable, list[Any]] = collections.defaultdict(list)
+    for index in sorted(stacks, key=lambda index: -_cost(stacks[index])):
         stack = stacks[index]
-        kind = stack.shape[1:], stack.dtype, jax.typeof(stack).manual_axis_type, sharers[index]
+        kind = stack.shape[1:], stack.dtype, jax.typeof(stack).manual_axis_type, sharers[index[0]]
         groups[kind].append(index)
-    own: dict[Axes, dict[int, jax.Array]] = collections.defaultdict(dict)
+    own: dict[MeshAxes, dict[Any, jax.Array]] = collections.defaultdict(dict)
     dealt = 0
     for members in groups.values():
-        joined, axes = jnp.concatenate([stacks[index] for index in members]), sharers[members[0]]
+        joined, axes = jnp.concatenate([stacks[index] for index in members]), sharers[members[0][0]]
         done = _own_share(function, joined, axes, dealt) if axes else function(joined)
         dealt += len(joined)
         ends = list(itertools.accumulate(len(stacks[index]) for index in members))
         own[axes].update(zip(members, jnp.split(done, ends[:-1]), strict=True))
     # The sum comes last, so that no device waits for another before it has done all its share.
-    results: dict[int, Any] = {}
+    results: dict[Any, Any] = {}
     for axes, shares in own.items():
         results |= jax.lax.psum(shares, axes) if axes else shares
-    return [views[i].leaf_of(results[i], leaf.shape) for i, leaf in enumerate(leaves)]
+    parts = collections.defaultdict(list)
+    for number, part in stacks:
+        parts[number].append(results[number, part])
+    return [from_stacks(parts[i], views[i], leaf.shape) for i, leaf in enumerate(leaves)]
 
 
 def _cost(stack: jax.Array) -> int:
     return min(stack.shape[1:]) ** 2 * max(stack.shape[1:])
 
 
-def _own_share(function: StackFunction, stack: jax.Array, axes: Axes, dealt: int) -> jax.Array:
+def _own_share(function: StackFunction, stack: jax.Array, axes: MeshAxes, dealt: int) -> jax.Array:
     """The results for this device's matrices, and zeros. The deal goes on from `dealt` earlier."""
     devices, stack = jax.lax.axis_size(axes), as_varying(stack, axes)
     first = (jax.lax.axis_index(axes) - dealt) % devices

@@ -8,17 +8,17 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from gradtx.base import checks
-from gradtx.tree.shards import Axes, Split
+from gradtx.tree.shards import MeshAxes, Split
 
 
-def as_axes(axis_name: Any) -> Axes:
+def as_axes(axis_name: Any) -> MeshAxes:
     """One axis name, several or None, as a tuple."""
     if axis_name is None:
         return ()
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
-def data_axes(mesh: Mesh, axis_name: Any) -> Axes:
+def data_axes(mesh: Mesh, axis_name: Any) -> MeshAxes:
     """The axes of the user's `mesh` over which to split a batch."""
     if not isinstance(mesh, Mesh):
         raise TypeError(
@@ -33,7 +33,7 @@ def data_axes(mesh: Mesh, axis_name: Any) -> Axes:
     return axes
 
 
-def mapped_size(axes: Axes) -> int | None:
+def mapped_size(axes: MeshAxes) -> int | None:
     """How many devices `axes` span, or None outside a function that is mapped over them."""
     try:
         return jax.lax.axis_size(axes)
@@ -41,7 +41,7 @@ def mapped_size(axes: Axes) -> int | None:
         return None
 
 
-def size_of(axes: Axes, sizes: Mapping[Any, int]) -> int:
+def size_of(axes: MeshAxes, sizes: Mapping[Any, int]) -> int:
     return math.prod(sizes[axis] for axis in axes)
 
 
@@ -60,14 +60,16 @@ def without_axes(split: Split, dropped: Sequence[Hashable]) -> Split:
     return tuple(tuple(axis for axis in axes if axis not in dropped) for axes in split)
 
 
-def free_dimension(shape: Sequence[int], split: Split, pieces: int) -> int | None:
-    """The first dimension that is still whole and divides into `pieces`, if there is one."""
+def free_axis(
+    shape: Sequence[int], split: Split, shards: int, last: Sequence[int] = ()
+) -> int | None:
+    """The first axis that is still whole and divides into `shards`. Those in `last` come last."""
     taken = split or ((),) * len(shape)
-    fits = (d for d, size in enumerate(shape) if size and size % pieces == 0 and not taken[d])
-    return next(fits, None) if pieces > 1 else None
+    fits = [a for a, size in enumerate(shape) if size and size % shards == 0 and not taken[a]]
+    return min(fits, key=lambda axis: axis in last, default=None) if shards > 1 else None
 
 
-def split_further(split: Split, rank: int, dimension: int | None, axes: Axes) -> Split:
+def split_further(split: Split, rank: int, dimension: int | None, axes: MeshAxes) -> Split:
     """`split` with `axes` on `dimension`, unless that is None."""
     split = split or ((),) * rank
     return tuple(own + axes if index == dimension else own for index, own in enumerate(split))

@@ -1,7 +1,7 @@
 """Splitting an optimizer's state and work inside the user's own `pmap` or `shard_map`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,21 +11,20 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from gradtx.base import checks
 from gradtx.base.dtypes import is_array
 from gradtx.base.protocol import AnyTransform, PyTree, Transform
-from gradtx.engine.flow import Flow
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import Foreign, Pending, Stage, as_stage, as_transform, holds
+from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform
+from gradtx.engine.stage import Foreign
 from gradtx.sharding.mesh import (
     as_axes,
-    free_dimension,
+    free_axis,
     mapped_size,
     size_of,
     spec_of,
     split_further,
     split_of,
 )
-from gradtx.tree.paths import FlatTree
-from gradtx.tree.selection import values_by_leaf
-from gradtx.tree.shards import Axes, Split, axes_of, varying_axes
+from gradtx.tree import FlatTree
+from gradtx.tree.patterns import values_by_leaf
+from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of, own_shard, varying_axes
 
 
 def _given_splits(param_specs: PyTree, tree: FlatTree, among: tuple[int, ...]) -> dict[int, Split]:
@@ -34,61 +33,49 @@ def _given_splits(param_specs: PyTree, tree: FlatTree, among: tuple[int, ...]) -
     return {index: split_of(spec, jnp.ndim(tree.leaves[index])) for index, spec in found.items()}
 
 
-class _Sharded(Stage):
-    def __init__(self, inner: Stage, axes: Axes, param_specs: PyTree) -> None:
-        self._inner = inner
-        self._axes = axes
-        self._param_specs = param_specs
+@dataclasses.dataclass
+class _Sharded(Wrapper):
+    axes: MeshAxes
+    param_specs: PyTree
 
-    def children(self) -> tuple[Stage, ...]:
-        return (self._inner,)
-
-    def _cuts(self, scope: Scope) -> tuple[dict[int, int], dict[int, Split]]:
-        """The dimension along which to cut each leaf that can be cut, and every leaf's split."""
-        devices = mapped_size(self._axes)
+    def _cuts(self, scope: Scope) -> tuple[Scope, dict[int, Split]]:
+        """The scope of the shards, and how each leaf is cut to get its shard."""
+        devices = mapped_size(self.axes)
         if devices is None:
             raise ValueError(
-                f"shard_optimizer: there is no mapped axis {self._axes[0]!r} here. Call "
+                f"shard_optimizer: there is no mapped axis {self.axes[0]!r} here. Call "
                 "init and update inside a pmap or shard_map with that axis, or use data_parallel."
             )
-        cuts, splits = {}, _given_splits(self._param_specs, scope.tree, scope.active)
-        for index, split in splits.items():
+        given = _given_splits(self.param_specs, scope.tree, scope.active)
+        cuts, splits = {}, {}
+        for index, split in given.items():
             shape = jnp.shape(scope.tree.leaves[index])
-            dimension = free_dimension(shape, split, devices)
-            if dimension is not None and not set(axes_of(split)) & set(self._axes):
-                cuts[index] = dimension
-                splits[index] = split_further(split, len(shape), dimension, self._axes)
-        return cuts, splits
-
-    def _cutter(self, cuts: Mapping[int, int]) -> Callable[[int, Any], jax.Array]:
-        devices, position = jax.lax.axis_size(self._axes), jax.lax.axis_index(self._axes)
-
-        def piece_of(index: int, whole: Any) -> jax.Array:
-            if index not in cuts:
-                return whole
-            size = whole.shape[cuts[index]] // devices
-            return jax.lax.dynamic_slice_in_dim(whole, position * size, size, cuts[index])
-
-        return piece_of
+            is_cut = set(mesh_axes_of(split)) & set(self.axes)
+            axis = None if is_cut else free_axis(shape, split, devices)
+            cuts[index] = split_further((), len(shape), axis, self.axes)
+            splits[index] = split_further(split, len(shape), axis, self.axes)
+        return dataclasses.replace(scope.as_shards(given), splits=splits), cuts
 
     def init(self, scope: Scope) -> Any:
-        piece_of = self._cutter(self._cuts(scope)[0])
-        pieces = {index: piece_of(index, scope.params[index]) for index in scope.active}
-        return self._inner.init(dataclasses.replace(scope, params=pieces))
+        scope, cuts = self._cuts(scope)
+        shards = {index: own_shard(scope.params[index], cut) for index, cut in cuts.items()}
+        return self.inner.init(dataclasses.replace(scope, params=shards))
 
     def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
-        cuts, splits = self._cuts(scope)
-        piece_of = self._cutter(cuts)
-        own = flow.fork({i: piece_of(i, u) for i, u in flow.values(scope).items()}, piece_of)
-        own.splits |= splits
-        pending = self._inner.run(own, scope, state)
-        for index, update in own.finish(scope).items():
-            if index in cuts:
+        updates = flow.values(scope)
+        scope, cuts = self._cuts(scope)
+        own = flow.fork(
+            {index: own_shard(update, cuts[index]) for index, update in updates.items()},
+            ((i, own_shard(param, cuts[i])) for i, param in flow.params.items() if i in cuts),
+        )
+        pending = self.inner.run(own, scope, state)
+        for index, update in own.handed_on(scope).items():
+            if any(cuts[index]):
                 # Where JAX tracks which values vary, it must learn that this one no longer does.
-                to = "invarying" if varying_axes(update) & set(self._axes) else "varying"
-                update = jax.lax.all_gather(update, self._axes, axis=cuts[index], tiled=True, to=to)
+                to = "invarying" if varying_axes(update) & set(self.axes) else "varying"
+                axis = cuts[index].index(self.axes)
+                update = jax.lax.all_gather(update, self.axes, axis=axis, tiled=True, to=to)
             flow.put(index, update)
-        flow.close_mastered(scope, state)
         return pending
 
 
@@ -120,7 +107,7 @@ def shard_optimizer(
     inner, axes = as_stage("tx", tx), as_axes(axis_name)
     checks.require(len(axes) == 1, f"axis_name must name one mapped axis, not {axis_name!r}.")
     checks.require(
-        checks.flag("elementwise", elementwise) or not holds(inner, Foreign),
+        checks.flag("elementwise", elementwise) or not inner.holds(Foreign),
         "tx holds a transform that is not gradtx's. If it takes a norm, it would see only one "
         "piece of each leaf and be silently wrong. Use gradtx's version, or data_parallel, or "
         "pass elementwise=True if it works element by element.",
@@ -152,7 +139,7 @@ def state_specs(
     arrays = tuple(index for index, leaf in enumerate(tree.leaves) if is_array(leaf))
     given = _given_splits(param_specs, tree, arrays)
 
-    def shapes_with(mapped: Axes) -> PyTree:
+    def shapes_with(mapped: MeshAxes) -> PyTree:
         """One device's state if only the `mapped` axes had more than one device."""
         now = {axis: size if axis in mapped else 1 for axis, size in sizes.items()}
 
@@ -171,7 +158,7 @@ def state_specs(
         with jax.sharding.use_abstract_mesh(devices):
             return jax.eval_shape(init, tree.replace(own))
 
-    # Axes that share a dimension are listed in the order that `param_specs` gives them.
+    # MeshAxes that share a dimension are listed in the order that `param_specs` gives them.
     orders = [axes for split in given.values() for axes in split]
 
     def spec(whole: Any, *pieces: Any) -> PartitionSpec:

@@ -10,13 +10,15 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from gradtx.base import checks
+from gradtx.base.dtypes import widen_tree
 from gradtx.base.protocol import AnyTransform, PyTree
 from gradtx.combinators.bad_steps import checked_spike_factor
 from gradtx.combinators.chain import chain
-from gradtx.engine.stage import as_stage, as_transform, holds
+from gradtx.engine import as_stage, as_transform
 from gradtx.optimizers.gradient_noise import NoiseTracker, track_noise
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.sharding.mesh import as_axes, data_axes
+from gradtx.sharding.placement import Placement, model_split
 from gradtx.train.evaluation import evaluate
 from gradtx.train.global_batch import Feeder, put
 from gradtx.train.objective import Objective
@@ -27,13 +29,16 @@ from gradtx.train.parameters import (
     refuse_objects,
     refuse_settings,
 )
-from gradtx.train.state import Placement, TrainState, model_split, plan
+from gradtx.train.state import Shardings, TrainState
 from gradtx.train.step import Training
+from gradtx.tree import Axes, FlatTree
+from gradtx.tree.axis_spec import collecting_declarations
+from gradtx.tree.layouts import read_layouts
 from gradtx.tree.shards import with_auto_axes
 
 
 class _Program(NamedTuple):
-    placement: Placement
+    shardings: Shardings
     step: Any
 
 
@@ -72,9 +77,9 @@ class DataParallel:
         shapes = jax.eval_shape(first_state, **jax.tree.map(_shape_of, given))
         splits = self._model_splits(given["params"])
         program = self._programs.get(_outline(shapes))
-        if program is None or program.placement.model_splits != splits:
+        if program is None or program.shardings.model_splits != splits:
             program = self._programs[_outline(shapes)] = self._compile(shapes, splits)
-        shardings = program.placement.state
+        shardings = program.shardings.state
         placed = [jax.tree.map(put, tree, getattr(shardings, name)) for name, tree in given.items()]
         build = with_auto_axes(first_state, self.mesh.abstract_mesh, _specs(shardings))
         with self._on_mesh(placed):
@@ -135,7 +140,7 @@ class DataParallel:
                 "data_parallel: evaluate needs an eval_fn, since loss_fn would run in training "
                 "mode. Pass one with dropout off and stored batch statistics."
             )
-        splits = self._program(state).placement.model_splits
+        splits = self._program(state).shardings.model_splits
         function = eval_fn or self._training.objective.loss_fn
         return evaluate(self._training, self._feeder, splits, function, state, batches)
 
@@ -183,14 +188,25 @@ class DataParallel:
             self._programs[outline] = self._compile(shapes, self._model_splits(state.params))
         return self._programs[outline]
 
+    def _placement(self, params: PyTree, splits: list[Any]) -> Placement:
+        with collecting_declarations() as declared:
+            jax.eval_shape(lambda params: self._training.tx.init(widen_tree(params)), params)
+        tree = FlatTree(params)
+        said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
+        axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
+        data_axes = () if self._shard == "none" else self._training.axes
+        return Placement(self.mesh, tree, dict(zip(axes, splits, strict=True)), axes, data_axes)
+
     def _compile(self, shapes: TrainState, splits: list[Any]) -> _Program:
         training = self._training
-        placement = plan(shapes, splits, self.mesh, training.axes, self._shard)
+        shardings = Shardings.of(
+            shapes, self._placement(shapes.params, splits), self._shard == "params"
+        )
         whole, rows = PartitionSpec(), PartitionSpec(training.axes)
         run = with_auto_axes(
-            functools.partial(training.step, placement),
+            functools.partial(training.step, shardings),
             self.mesh.abstract_mesh,
-            (_specs(placement.state), whole, Outputs(whole, rows)),
+            (_specs(shardings.state), whole, Outputs(whole, rows)),
         )
 
         def step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
@@ -198,7 +214,7 @@ class DataParallel:
             return state, _with_aux(metrics, aux.joined())
 
         return _Program(
-            placement, jax.jit(step, donate_argnums=0, out_shardings=(placement.state, None))
+            shardings, jax.jit(step, donate_argnums=0, out_shardings=(shardings.state, None))
         )
 
 
@@ -290,7 +306,7 @@ def data_parallel(
     """
     objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
     stage, noise_scale = as_stage("tx", tx), checks.flag("noise_scale", noise_scale)
-    if noise_scale and not holds(stage, NoiseTracker):
+    if noise_scale and not stage.holds(NoiseTracker):
         stage = as_stage("tx", chain(track_noise(), tx))
     checks.one_of("shard", shard, ("none", "state", "params"))
     span_devices = None if span_devices is None else checks.flag("span_devices", span_devices)

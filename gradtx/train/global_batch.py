@@ -7,11 +7,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gradtx.base.dtypes import is_key
 from gradtx.base.protocol import PyTree
 from gradtx.data import check_divides, count_rows
 from gradtx.sharding.mesh import size_of
-from gradtx.train.objective import is_key
-from gradtx.tree.shards import Axes
+from gradtx.tree.shards import MeshAxes
 
 
 def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
@@ -33,7 +33,7 @@ def _is_global(array: Any) -> bool:
 class Feeder:
     """Turns this process's rows into a global batch that is split over the data axes."""
 
-    def __init__(self, caller: str, mesh: Mesh, axes: Axes) -> None:
+    def __init__(self, caller: str, mesh: Mesh, axes: MeshAxes) -> None:
         self._caller = caller
         self._rows = NamedSharding(mesh, PartitionSpec(axes))
         self._whole = NamedSharding(mesh, PartitionSpec())

@@ -12,14 +12,14 @@ from gradtx.data import check_divides, count_rows
 from gradtx.sharding.mesh import size_of, spec_of
 from gradtx.train.microbatches import Inputs, Means, mean_over_parts
 from gradtx.train.objective import Objective
-from gradtx.tree.shards import Axes, Split
+from gradtx.tree.shards import MeshAxes, Split
 
 
 def _per_device(
     objective: Objective,
     inputs: Inputs,
     batch: PyTree,
-    axes: Axes,
+    axes: MeshAxes,
     scatter: Sequence[int | None],
 ) -> Means:
     def reduce(grads: list[jax.Array]) -> list[jax.Array]:
@@ -45,7 +45,7 @@ def _per_device(
     )(inputs, batch)
 
 
-def spanning_devices(function: Callable[[], Any], axes: Axes) -> Any:
+def spanning_devices(function: Callable[[], Any], axes: MeshAxes) -> Any:
     """Call `function` on arrays that span all devices.
 
     A layer that averages over a data axis by name still finds that axis, with size 1.
@@ -56,7 +56,7 @@ def spanning_devices(function: Callable[[], Any], axes: Axes) -> Any:
 
 
 def tolerating_explicit_axes(
-    loss_fn: Callable[..., Any], explicit: Axes, splits: Sequence[Split], rows: PartitionSpec
+    loss_fn: Callable[..., Any], explicit: MeshAxes, splits: Sequence[Split], rows: PartitionSpec
 ) -> Callable[..., Any]:
     """`loss_fn` for use where the user's `explicit` axes have been made Auto.
 
@@ -87,7 +87,7 @@ def spread(
     batch: PyTree,
     *,
     mesh: AbstractMesh,
-    axes: Axes,
+    axes: MeshAxes,
     splits: Sequence[Split],
     scatter: Sequence[int | None],
     span_devices: bool | None,
@@ -109,7 +109,7 @@ def spread(
     rows = count_rows(objective.caller, batch)
     check_divides(objective.caller, rows, size_of(axes, mesh.shape), objective.microbatches)
 
-    def tolerant(explicit: Axes) -> Objective:
+    def tolerant(explicit: MeshAxes) -> Objective:
         row_spec = spec_of((tuple(axis for axis in axes if axis in explicit),))
         loss_fn = tolerating_explicit_axes(objective.loss_fn, explicit, splits, row_spec)
         return dataclasses.replace(objective, loss_fn=loss_fn)

@@ -16,7 +16,7 @@ from gradtx.precision.loss_scaling import uses_float16
 from gradtx.train.noise import check_parts, noise_norm, part_squares
 from gradtx.train.objective import Objective, fold_keys, with_keys_of
 from gradtx.train.outputs import Outputs, combine, sort_outputs
-from gradtx.tree.shards import Axes, as_varying
+from gradtx.tree.shards import MeshAxes, as_varying
 
 
 class Inputs(NamedTuple):
@@ -75,7 +75,7 @@ def mean_over_parts(
     objective: Objective,
     inputs: Inputs,
     batch: PyTree,
-    axes: Axes = (),
+    axes: MeshAxes = (),
     reduce: Callable[[list[jax.Array]], list[jax.Array]] | None = None,
 ) -> Means:
     """Take the gradient one microbatch at a time, then reduce it over `axes` once.
@@ -143,7 +143,7 @@ def _reshape(x: Any, *leading: int) -> jax.Array:
 
 
 def _relative_weights(
-    objective: Objective, parts: PyTree, rows: int, axes: Axes
+    objective: Objective, parts: PyTree, rows: int, axes: MeshAxes
 ) -> tuple[jax.Array, jax.Array]:
     """Each part's weight over the mean weight of all parts, and that mean.
 
@@ -199,7 +199,7 @@ def _part(
     return grads, (loss, outputs, scale), new_state
 
 
-def _merged(before: PyTree, after: PyTree, share: jax.Array, axes: Axes) -> PyTree:
+def _merged(before: PyTree, after: PyTree, share: jax.Array, axes: MeshAxes) -> PyTree:
     """One model state from every device's: the weighted mean change, and the largest counter."""
     pairs = zip(trained_leaves(before), trained_leaves(after), strict=True)
     changes = combine([(widen(new) - widen(old))[None] for old, new in pairs], share[None], axes)

@@ -11,7 +11,7 @@ from gradtx.data import count_rows
 from gradtx.optimizers.gradient_noise import PartSquares
 from gradtx.train.objective import Objective
 from gradtx.tree.norms import norm_of_leaves
-from gradtx.tree.shards import Axes, varying_axes
+from gradtx.tree.shards import MeshAxes, varying_axes
 
 
 def check_parts(objective: Objective, parts: int) -> None:
@@ -24,7 +24,7 @@ def check_parts(objective: Objective, parts: int) -> None:
 
 
 def noise_norm(
-    objective: Objective, grads: Sequence[jax.Array], trained: Sequence[jax.Array], axes: Axes
+    objective: Objective, grads: Sequence[jax.Array], trained: Sequence[jax.Array], axes: MeshAxes
 ) -> jax.Array:
     """The norm of the measured gradients, also where `shard_map` has split the parameters."""
     chosen = objective.noise_leaves or ()

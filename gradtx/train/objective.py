@@ -8,12 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.base import checks
-from gradtx.base.dtypes import as_float, is_array, is_trainable
+from gradtx.base.dtypes import as_float, is_array, is_key, is_trainable
 from gradtx.base.protocol import PyTree
-
-
-def is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def fold_keys(tree: PyTree, number: jax.Array) -> PyTree:

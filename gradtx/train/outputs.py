@@ -14,7 +14,7 @@ from gradtx.base.dtypes import is_trainable
 from gradtx.base.numerics import weighted
 from gradtx.base.protocol import PyTree
 from gradtx.data import count_rows
-from gradtx.tree.shards import Axes, sum_over_devices
+from gradtx.tree.shards import MeshAxes, sum_over_devices
 
 
 class Outputs(NamedTuple):
@@ -63,7 +63,7 @@ def sort_outputs(
     )
 
 
-def combine(stacked: PyTree, shares: jax.Array, axes: Axes) -> PyTree:
+def combine(stacked: PyTree, shares: jax.Array, axes: MeshAxes) -> PyTree:
     """Reduce leaves that have one entry for each part, here and over the mapped `axes`.
 
     Args:

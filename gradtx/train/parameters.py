@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from gradtx.base.dtypes import is_array
+from gradtx.base.dtypes import is_array, is_key
 from gradtx.base.protocol import PyTree
-from gradtx.train.objective import is_key
-from gradtx.tree.paths import FlatTree, is_hole
+from gradtx.tree import FlatTree
+from gradtx.tree.paths import is_hole
 
 _NOT_TRAINED = {"BatchStat", "RngState", "Cache"}
 

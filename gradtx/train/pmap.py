@@ -8,9 +8,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gradtx.base.dtypes import is_key
 from gradtx.base.protocol import PyTree
 from gradtx.data import check_divides, count_rows
-from gradtx.train.objective import is_key
 
 
 def _split_dimension(spec: PartitionSpec) -> int | None:

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from gradtx.base.dtypes import is_narrow, typed_like, widen, widen_tree
+from gradtx.base.dtypes import typed_like, widen_tree
 from gradtx.base.numerics import divide_or, increment, zero_count
 from gradtx.base.protocol import PyTree, Scalar, Transform
 from gradtx.combinators.bad_steps import judge, no_skips
-from gradtx.engine.scope import Scope
-from gradtx.engine.stage import as_stage
-from gradtx.engine.state import reported_values
+from gradtx.engine import Scope, as_stage
+from gradtx.optimizers.metrics import metrics as optimizer_metrics
 from gradtx.precision.loss_scaling import LossScaling
-from gradtx.precision.master_weights import current_master, first_masters
+from gradtx.precision.master_weights import first_masters, read_masters, write_masters
 from gradtx.train.mesh_gradient import spread
 from gradtx.train.microbatches import (
     Inputs,
@@ -26,10 +25,9 @@ from gradtx.train.microbatches import (
 )
 from gradtx.train.objective import Objective, fold_keys, with_keys_of
 from gradtx.train.outputs import Outputs
-from gradtx.train.state import Placement, TrainState
+from gradtx.train.state import Shardings, TrainState
 from gradtx.tree.norms import norm_of_leaves
-from gradtx.tree.paths import FlatTree
-from gradtx.tree.shards import Axes
+from gradtx.tree.shards import MeshAxes
 from gradtx.tree.updates import apply_updates
 
 
@@ -40,7 +38,7 @@ class Training:
     objective: Objective
     tx: Transform
     mesh: Mesh
-    axes: Axes
+    axes: MeshAxes
     span_devices: bool | None
     skip_nonfinite: bool
     spike_factor: Scalar | None
@@ -57,30 +55,35 @@ class Training:
             opt_state=self.tx.init(widen_tree(params)),
             model_state=model_state,
             key=key,
-            master=first_masters(Scope.of_params(params)),
+            master=first_masters(self._trained(params)),
             skips=no_skips(),
             loss_scale=self.loss_scaling.first_state(),
         )
 
     def step(
-        self, placement: Placement, state: TrainState, batch: PyTree
+        self, shardings: Shardings, state: TrainState, batch: PyTree
     ) -> tuple[TrainState, dict[str, Any], Outputs]:
         """The next state, the step's metrics and the loss's auxiliary outputs."""
         unfrozen = self._unfrozen(state.params)
         objective = self.objective.measuring(unfrozen) if self.noise_scale else self.objective
-        means, norm = self._gradient(objective, placement, state, batch, unfrozen)
+        means, norm = self._gradient(objective, shardings, state, batch, unfrozen)
         keywords = {"value": means.loss, "weight": means.weight}
         if self.noise_scale:
             keywords["noise"] = means.squares.noise(norm)
         if self.sam_radius is not None:
             factor = divide_or(0, self.sam_radius, norm)
-            uphill = _uphill(placement, state, means.grads, factor, unfrozen)
-            second, norm = self._gradient(self.objective, placement, uphill, batch, unfrozen)
+            # From the master weights, so that a move too small for bfloat16 is right on average.
+            weights = shardings.in_shards(trained_leaves(self._weights(state)))
+            for i in unfrozen:
+                weights[i] += factor.astype(means.grads[i].dtype) * means.grads[i]
+            params = typed_like(state.params, with_trained_leaves(state.params, weights))
+            uphill = state._replace(params=params)
+            second, norm = self._gradient(self.objective, shardings, uphill, batch, unfrozen)
             means = means._replace(grads=second.grads)
-        state = state._replace(params=_in_pieces(placement, state.params))
+        state = state._replace(params=_in_shards(shardings, state.params))
 
         def moved() -> TrainState:
-            return self._moved(placement, state, means, keywords)
+            return self._moved(shardings, state, means, keywords)
 
         metrics = {"loss": means.loss, "grad_norm": norm}
         if self.skip_nonfinite:
@@ -89,7 +92,7 @@ class Training:
             good, skips = judge(state.skips, judged, self.spike_factor)
             # One branch around both the update and its use keeps the step in place.
             new = jax.lax.cond(good, moved, lambda: state)._replace(skips=skips)
-            metrics |= skips.reported()
+            metrics |= optimizer_metrics(skips)
         else:
             new = moved()
         if means.loss_scale is not None:
@@ -97,18 +100,24 @@ class Training:
             scale = self.loss_scaling.next_state(state.loss_scale, jnp.isfinite(norm))
             new = new._replace(loss_scale=scale)
         new = new._replace(step=increment(state.step))
-        return new, reported_values(new.opt_state) | metrics, means.aux
+        return new, optimizer_metrics(new.opt_state) | metrics, means.aux
 
     def _unfrozen(self, params: PyTree) -> list[int]:
         """Their positions among the trained leaves. The others' gradients are never computed."""
-        scope = Scope.of_params(params)
-        unfrozen = set(as_stage("tx", self.tx).trained(scope).active)
-        return [position for position, index in enumerate(scope.active) if index in unfrozen]
+        scope = self._trained(params)
+        unfrozen = set(scope.active)
+        return [position for position, index in enumerate(scope.params) if index in unfrozen]
+
+    def _trained(self, params: PyTree) -> Scope:
+        return as_stage("tx", self.tx).trained(Scope.of_params(params))
+
+    def _weights(self, state: TrainState) -> PyTree:
+        return read_masters("data_parallel", self._trained(state.params), state.master)
 
     def _gradient(
         self,
         objective: Objective,
-        placement: Placement,
+        shardings: Shardings,
         state: TrainState,
         batch: PyTree,
         unfrozen: list[int],
@@ -128,73 +137,36 @@ class Training:
             batch,
             mesh=self.mesh.abstract_mesh,
             axes=self.axes,
-            splits=placement.model_splits,
-            scatter=placement.scatter,
+            splits=shardings.model_splits,
+            scatter=shardings.scatter,
             span_devices=True
             if has_model_state and self.span_devices is None
             else self.span_devices,
         )
         # For a complex leaf, the direction of steepest ascent is the conjugate of JAX's gradient.
-        grads = placement.in_pieces([grad.conj() for grad in means.grads])
+        grads = shardings.in_shards([grad.conj() for grad in means.grads])
         norm = norm_of_leaves([grads[i] for i in unfrozen], [()] * len(unfrozen), may_overflow=True)
         return means._replace(grads=grads), norm
 
     def _moved(
-        self, placement: Placement, state: TrainState, means: Means, keywords: dict[str, Any]
+        self, shardings: Shardings, state: TrainState, means: Means, keywords: dict[str, Any]
     ) -> TrainState:
         """The state after an update. The optimizer sees no dtype narrower than float32."""
-        wide, masters = _wide_params(state), FlatTree(state.master)
+        wide = self._weights(state)
         gradient = gradient_tree(state.params, means.grads)
         updates, opt_state = self.tx.update(gradient, state.opt_state, wide, **keywords)
-        moved = FlatTree(_in_pieces(placement, apply_updates(wide, updates)))
-        kept = [keys for keys in masters.keys if masters.get(keys) is not None]
+        moved = _in_shards(shardings, apply_updates(wide, updates))
+        params, master = write_masters(moved, state.params, state.master)
         return state._replace(
-            params=typed_like(state.params, moved.tree),
+            params=params,
             opt_state=typed_like(state.opt_state, opt_state),
-            master=masters.replace({keys: moved.get(keys) for keys in kept}),
+            master=master,
             model_state=with_keys_of(state.model_state, means.model_state),
         )
 
 
-def _uphill(
-    placement: Placement,
-    state: TrainState,
-    grads: list[jax.Array],
-    factor: jax.Array,
-    unfrozen: list[int],
-) -> TrainState:
-    """The state at `w + factor·g`, where sharpness-aware minimisation takes its gradient."""
-    # From the master weights, so that a move too small for a narrow dtype is right on average.
-    weights = placement.in_pieces(trained_leaves(_wide_params(state)))
-    for position in unfrozen:
-        weights[position] += factor.astype(grads[position].dtype) * grads[position]
-    params = typed_like(state.params, with_trained_leaves(state.params, weights))
-    return state._replace(params=params)
-
-
-def _wide_params(state: TrainState) -> PyTree:
-    """The parameters, with master weights in place of the narrow ones."""
-    params, masters = FlatTree(state.params), FlatTree(state.master)
-    return params.replace(
-        {
-            keys: current_master(_master_of(masters, keys), widen(leaf), leaf.dtype)
-            for keys, leaf in zip(params.keys, params.leaves, strict=True)
-            if is_narrow(leaf)
-        }
-    )
-
-
-def _master_of(masters: FlatTree, keys: tuple[str, ...]) -> jax.Array:
-    if masters.get(keys) is None:
-        raise ValueError(
-            f'data_parallel: "{"/".join(keys)}" is narrower than when init saw it. '
-            "Cast the parameters before calling init."
-        )
-    return masters.get(keys)
-
-
-def _in_pieces(placement: Placement, params: PyTree) -> PyTree:
-    return with_trained_leaves(params, placement.in_pieces(trained_leaves(params)))
+def _in_shards(shardings: Shardings, params: PyTree) -> PyTree:
+    return with_trained_leaves(params, shardings.in_shards(trained_leaves(params)))
 
 
 def _strong_copy(leaf: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ from gradtx.train.microbatches import (
 from gradtx.train.noise import noise_norm
 from gradtx.train.objective import Objective
 from gradtx.train.parameters import refuse_settings
-from gradtx.tree.shards import Axes, mesh_of, with_auto_axes
+from gradtx.tree.shards import MeshAxes, mesh_of, with_auto_axes
 
 
 @checks.names_errors
@@ -90,7 +90,7 @@ def value_and_grad(
 
 
 def _unmapped(
-    objective: Objective, inputs: Inputs, batch: PyTree, axes: Axes, span_devices: bool | None
+    objective: Objective, inputs: Inputs, batch: PyTree, axes: MeshAxes, span_devices: bool | None
 ) -> Means:
     rows = count_rows(objective.caller, batch)
     leaves = jax.tree.leaves(batch)
@@ -133,7 +133,7 @@ def _unmapped(
     return jax.jit(with_auto_axes(run, mesh, out_specs))(inputs._replace(params=trained), batch)
 
 
-def _likely_data_axes(mesh: AbstractMesh, spec: PartitionSpec) -> Axes:
+def _likely_data_axes(mesh: AbstractMesh, spec: PartitionSpec) -> MeshAxes:
     """A guess costs only time: the mean is the same over any split of the rows."""
     if mesh.explicit_axes:
         return as_axes(spec[0])

@@ -1,57 +1,99 @@
-"""Leaves seen as stacks of matrices."""
+"""What one leaf's axes mean."""
 
 import dataclasses
-import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-import jax
 import numpy as np
+
+from gradtx.base import checks
+
+_GROUPS = ("layers", "experts", "inputs", "outputs")
 
 
 @dataclasses.dataclass(frozen=True)
-class MatrixAxes:
-    """Which axes of a leaf form its matrices' rows and columns. The others count matrices."""
+class Axes:
+    """What a leaf's axes mean. Say only what gradtx cannot find: `find_axes` shows the rest.
 
-    rows: tuple[int, ...]
-    columns: tuple[int, ...]
+    The first four take an axis or several, which may count from the end. Given only `inputs` or
+    only `outputs`, the other is all the remaining axes. Given both, the rest count layers.
 
-    @classmethod
-    def of_layer(cls, shape: Sequence[int], stacked_axes: int) -> "MatrixAxes":
-        """A layer's first axis or its last, whichever is longer, against all its other axes.
+    Attributes:
+        layers: The axes that count scanned layers. Each layer is treated by itself.
+        experts: Those that count experts. They are treated like layers, but may be sharded.
+        inputs: Those that a matrix sums over, with a convolution's window.
+        outputs: Those of its result.
+        parts: For a fused matrix, such as QKV, the sizes of its parts along the first output
+            axis, or the number of equal parts. Each part is treated by itself.
+        kind: Matrix optimizers leave a "vector" to Adam, whatever its rank.
+    """
 
-        This finds the channels of a convolution and the features of an attention kernel, whichever
-        end a framework puts them at.
-        """
-        cut = stacked_axes + 1 if shape[stacked_axes] > shape[-1] else len(shape) - 1
-        return cls(tuple(range(stacked_axes, cut)), tuple(range(cut, len(shape))))
+    layers: Any = ()
+    experts: Any = ()
+    inputs: Any = ()
+    outputs: Any = ()
+    parts: Any = ()
+    kind: Literal["matrix", "embedding", "vector"] | None = None
 
-    @classmethod
-    def named(cls, rows: Any, columns: Any, rank: int) -> "MatrixAxes | None":
-        """From an axis or a sequence of axes each, or None if they do not fit a leaf of `rank`."""
-        given = [np.atleast_1d(axes).tolist() for axes in (rows, columns)]
-        if not all(axes and all(-rank <= axis < rank for axis in axes) for axes in given):
+    def __post_init__(self) -> None:
+        with checks.blaming("Axes"):
+            for name in (*_GROUPS, "parts"):
+                given = getattr(self, name)
+                numbers = tuple(given) if isinstance(given, Sequence | np.ndarray) else (given,)
+                if not all(
+                    isinstance(n, int | np.integer) and type(n) is not bool for n in numbers
+                ):
+                    raise TypeError(f"Axes: {name} must be one or more integers, not {given!r}.")
+                object.__setattr__(self, name, tuple(map(operator.index, numbers)))
+            checks.require(all(size > 0 for size in self.parts), "parts must be above 0.")
+            if self.kind is not None:
+                checks.one_of("kind", self.kind, ("matrix", "embedding", "vector"))
+
+    def __repr__(self) -> str:
+        return f"Axes({', '.join(f'{name}={value!r}' for name, value in self._said().items())})"
+
+    def _said(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value}
+
+    def __or__(self, other: "Axes") -> "Axes":
+        """This, with `other` filling in what it leaves unsaid."""
+        return Axes(**other._said() | self._said())
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The axes along which the leaf holds separate layers or experts."""
+        return tuple(sorted(self.layers + self.experts))
+
+    def own(self, rank: int) -> tuple[int, ...]:
+        """The axes of one layer."""
+        return tuple(axis for axis in range(rank) if axis not in self.stack)
+
+    def fused_axis(self, rank: int) -> int:
+        """The axis that `parts` divides."""
+        own = self.own(rank)
+        return self.outputs[0] if self.outputs else own[0 if self.kind == "vector" else -1]
+
+    def part_sizes(self, shape: Sequence[int]) -> tuple[int, ...]:
+        size = shape[self.fused_axis(len(shape))]
+        return (size // self.parts[0],) * self.parts[0] if len(self.parts) == 1 else self.parts
+
+    def fitted(self, rank: int) -> "Axes | None":
+        """With axes counted from the front and a matrix's filled in, or None if they do not fit."""
+        named = [axis for name in _GROUPS for axis in getattr(self, name)]
+        rest = tuple(axis for axis in range(rank) if axis not in named and axis - rank not in named)
+        if len(named) + len(rest) != rank:
             return None
-        found = cls(*(tuple(axis % rank for axis in axes) for axes in given))
-        return found if len(set(found.rows + found.columns)) == sum(map(len, given)) else None
-
-    def _groups(self, rank: int) -> list[tuple[int, ...]]:
-        others = tuple(axis for axis in range(rank) if axis not in self.rows + self.columns)
-        return [others, self.rows, self.columns]
-
-    def sizes(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The number of matrices, and the rows and columns of each."""
-        return tuple(math.prod(shape[a] for a in axes) for axes in self._groups(len(shape)))
-
-    def stack_of(self, leaf: jax.Array) -> jax.Array:
-        return leaf.transpose(sum(self._groups(leaf.ndim), ())).reshape(self.sizes(leaf.shape))
-
-    def leaf_of(self, stack: jax.Array, shape: Sequence[int]) -> jax.Array:
-        order = sum(self._groups(len(shape)), ())
-        return stack.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
-
-
-def holds_matrices(shape: Sequence[int], stacked_axes: int) -> bool:
-    """Whether a layer is a matrix or a kernel. A bias of shape `(n, 1, 1)` is neither."""
-    layer = shape[stacked_axes:]
-    return 0 not in shape and (len(layer) == 2 or sum(size > 1 for size in layer) >= 2)
+        groups: Any = {name: tuple(axis % rank for axis in getattr(self, name)) for name in _GROUPS}
+        if self.inputs or self.outputs:
+            unsaid = (
+                "layers"
+                if self.inputs and self.outputs
+                else "inputs"
+                if self.outputs
+                else "outputs"
+            )
+            groups[unsaid] += rest
+            if not (groups["inputs"] and groups["outputs"]):
+                return None
+        return dataclasses.replace(self, **groups)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from gradtx.base.checks import is_traced
 from gradtx.base.dtypes import common_dtype, is_trainable, widen
 from gradtx.base.numerics import abs_square, safe_sqrt
 from gradtx.base.protocol import PyTree
-from gradtx.tree.shards import Axes, sum_over_devices
+from gradtx.tree.shards import MeshAxes, sum_over_devices
 
 # A leaf with fewer elements costs more in launching its kernels than in running them.
 SMALL = 2**15
@@ -31,21 +32,20 @@ def like_groups(arrays: Sequence[jax.Array], kinds: Sequence[Hashable]) -> list[
     return groups
 
 
-@functools.partial(jax.jit, static_argnames="stacked_axes")
-def sum_of_squares(x: jax.Array, stacked_axes: int = 0) -> jax.Array:
-    """`Σ|x|²` in at least float32, for each layer along the first `stacked_axes` axes."""
-    x = widen(x)
-    return jnp.sum(abs_square(x), axis=tuple(range(stacked_axes, x.ndim)))
+@functools.partial(jax.jit, static_argnames="over")
+def sum_of_squares(x: jax.Array, over: tuple[int, ...]) -> jax.Array:
+    """`Σ|x|²` in at least float32, over some axes, which are kept with size 1."""
+    return jnp.sum(abs_square(widen(x)), over, keepdims=True)
 
 
 @jax.jit
-def _sum_of_all(alike: list[jax.Array], factor: jax.Array | None = None) -> jax.Array:
+def _sum_of_all(alike: list[jax.Array], factor: jax.Array | float | None = None) -> jax.Array:
     x = widen(alike[0] if len(alike) == 1 else jnp.stack(alike))
-    return sum_of_squares(x if factor is None else x * factor.astype(x.dtype))
+    return jnp.sum(abs_square(x if factor is None else x * jnp.asarray(factor, x.dtype)))
 
 
 def norm_of_leaves(
-    leaves: Sequence[jax.Array], axes: Sequence[Axes], *, may_overflow: bool = False
+    leaves: Sequence[jax.Array], axes: Sequence[MeshAxes], *, may_overflow: bool = False
 ) -> jax.Array:
     """The norm of all leaves together, where each is split over its mapped `axes`.
 
@@ -67,13 +67,23 @@ def norm_of_leaves(
     # A power of two, so exact, and small enough that the sum of any finite squares fits.
     shrink = 2.0 ** (-jnp.finfo(total.dtype).maxexp * 5 // 8)
 
-    def shrunk_norm() -> jax.Array:
-        # No sum is negative. Were the factor plainly one constant, XLA on a CPU would reserve
-        # scratch memory for a copy of it in every shape.
-        factors = [jnp.where(each < 0, 0, shrink) for each in own]
+    def shrunk_norm(factors: Sequence[Any]) -> jax.Array:
         return safe_sqrt(total_of(list(map(_sum_of_all, alike, factors)))) / shrink
 
-    return jax.lax.cond(jnp.isinf(total), shrunk_norm, lambda: safe_sqrt(total))
+    def in_one_pass() -> jax.Array:
+        # An accelerator takes both sums in one kernel, and a branch would make the host wait.
+        return jnp.where(jnp.isinf(total), shrunk_norm([shrink] * len(alike)), safe_sqrt(total))
+
+    def on_overflow_only() -> jax.Array:
+        # A CPU kernel has one output. No sum is negative, but were the factor plainly a constant,
+        # XLA would reserve scratch memory for a copy of it in every shape.
+        return jax.lax.cond(
+            jnp.isinf(total),
+            lambda: shrunk_norm([jnp.where(each < 0, 0, shrink) for each in own]),
+            lambda: safe_sqrt(total),
+        )
+
+    return jax.lax.platform_dependent(cpu=on_overflow_only, default=in_one_pass)
 
 
 def global_norm(tree: PyTree) -> jax.Array:

@@ -1,11 +1,14 @@
 """Trees as flat lists of leaves, each with a path that is the same in every framework."""
 
+import collections
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
 
+from gradtx.base import checks
+from gradtx.base.extras import is_instance
 from gradtx.base.protocol import MaskedNode, PyTree
 
 Keys: TypeAlias = tuple[str, ...]
@@ -16,22 +19,38 @@ def is_hole(node: Any) -> bool:
     return node is None or isinstance(node, MaskedNode)
 
 
-def _is_box(node: Any) -> bool:
-    # Linen's metadata boxes and NNX's variables, told by their methods: gradtx never imports Flax.
-    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+def is_box(node: Any) -> bool:
+    """Whether `node` is one of Linen's metadata boxes or NNX's variables."""
+    linen = is_instance(node, "flax.core.meta", "AxisMetadata")
+    return linen or is_instance(node, "flax.nnx", "Variable")
 
 
-def _keys_of(tree: PyTree, *, boxed: bool = False) -> Iterator[Keys]:
-    def stops_at(node: Any) -> bool:
-        return is_hole(node) or (_is_box(node) and not (boxed and node is tree))
+def unbox(tree: PyTree, where: Callable[[Any], bool] = lambda array: True) -> PyTree:
+    """`tree` with some or all of its arrays taken out of their boxes."""
 
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=stops_at):
-        # A box's own key, "value", is dropped: NNX boxes the leaves in `init` but not in `update`.
-        keys = tuple(jax.tree_util.keystr((key,), simple=True) for key in path[boxed:])
-        if _is_box(node) and not jax.tree_util.all_leaves([node]):
-            yield from (keys + inner for inner in _keys_of(node, boxed=True))
+    def content(node: Any) -> Any:
+        inside = jax.tree.leaves(node)
+        return inside[0] if len(inside) == 1 and where(inside[0]) else node
+
+    return jax.tree.map(content, tree, is_leaf=is_box)
+
+
+def keys_of(path: Iterable[Any]) -> Keys:
+    """One of JAX's key paths as strings."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _leaf_keys(tree: PyTree, box: Any = None) -> Iterator[Keys]:
+    found = jax.tree.leaves_with_path(
+        tree, is_leaf=lambda node: is_hole(node) or (node is not box and is_box(node))
+    )
+    # A box's one key is dropped, because NNX boxes the leaves in `init` but not in `update`.
+    dropped = box is not None and len({path[0] for path, _ in found}) == 1
+    for path, node in found:
+        if is_box(node) and not jax.tree_util.all_leaves([node]):
+            yield from (keys_of(path[dropped:]) + inner for inner in _leaf_keys(node, node))
         else:
-            yield keys
+            yield keys_of(path[dropped:])
 
 
 class FlatTree:
@@ -40,20 +59,31 @@ class FlatTree:
     def __init__(self, tree: PyTree) -> None:
         self.tree = tree
         self.leaves, self._treedef = jax.tree.flatten(tree, is_leaf=is_hole)
-        self.keys = list(_keys_of(tree))
+        self.keys = list(_leaf_keys(tree))
+        self.paths = ["/".join(keys) for keys in self.keys]
+        self.position = {keys: index for index, keys in enumerate(self.keys)}
+        if len(set(self.paths)) < len(self.paths):
+            ((path, _),) = collections.Counter(self.paths).most_common(1)
+            raise ValueError(
+                f'{checks.caller()}: two leaves have the path "{path}", as with the keys 1 and '
+                '"1", or "a/b" and "a" then "b". Rename one of them.'
+            )
 
     @functools.cached_property
-    def paths(self) -> list[str]:
-        return ["/".join(keys) for keys in self.keys]
-
-    @functools.cached_property
-    def position(self) -> dict[Keys, int]:
-        return {keys: index for index, keys in enumerate(self.keys)}
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Each leaf's shape. Where the leaves are shards, this is set to the whole shapes."""
+        return [tuple(getattr(leaf, "shape", ())) for leaf in self.leaves]
 
     def get(self, keys: Keys) -> Any:
         """The leaf at `keys`, or None where there is a hole or nothing."""
         leaf = self.leaves[self.position[keys]] if keys in self.position else None
         return None if is_hole(leaf) else leaf
+
+    def arrays(self) -> dict[Keys, Any]:
+        """The leaves that are not holes."""
+        return {
+            k: leaf for k, leaf in zip(self.keys, self.leaves, strict=True) if not is_hole(leaf)
+        }
 
     def covering(self, keys: Keys) -> int | None:
         """The position of the leaf at `keys` or above them, if this is a prefix tree."""
@@ -63,11 +93,9 @@ class FlatTree:
     def rebuild(self, leaves: Iterable[Any]) -> PyTree:
         return jax.tree.unflatten(self._treedef, leaves)
 
-    def replace(self, changes: dict[Keys, Any]) -> PyTree:
+    def replace(self, changes: Mapping[Keys, Any]) -> PyTree:
         """This tree with some leaves changed."""
-        return self.rebuild(
-            changes.get(keys, leaf) for keys, leaf in zip(self.keys, self.leaves, strict=True)
-        )
+        return self.rebuild(map(changes.get, self.keys, self.leaves))
 
 
 def leaf_paths(tree: PyTree) -> list[str]:
@@ -77,5 +105,4 @@ def leaf_paths(tree: PyTree) -> list[str]:
         >>> gradtx.leaf_paths({"blocks": [{"kernel": 1.0}], "bias": 0.0})
         ['bias', 'blocks/0/kernel']
     """
-    flat = FlatTree(tree)
-    return [path for path, leaf in zip(flat.paths, flat.leaves, strict=True) if not is_hole(leaf)]
+    return ["/".join(keys) for keys in FlatTree(tree).arrays()]

@@ -1,4 +1,4 @@
-"""Where the other pieces of a leaf are: along mapped axes, or wherever the compiler puts them."""
+"""Where the other shards of a leaf are: along mapped axes, or wherever the compiler puts them."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -10,18 +10,35 @@ from jax.sharding import AbstractMesh
 
 from gradtx.base.protocol import PyTree
 
-Axes: TypeAlias = tuple[Any, ...]
+MeshAxes: TypeAlias = tuple[Any, ...]
 
 # For each dimension of a leaf, the mapped axes that it is split over. Empty for a whole leaf.
-Split: TypeAlias = tuple[Axes, ...]
-
-# The keyword that carries {path keys: Split} through foreign wrappers to gradtx transforms inside.
-SPLITS_KEYWORD = "gradtx_splits"
+Split: TypeAlias = tuple[MeshAxes, ...]
 
 
-def axes_of(split: Split) -> Axes:
+def mesh_axes_of(split: Sequence[MeshAxes]) -> MeshAxes:
     """All the mapped axes in `split`, in a fixed order."""
     return tuple(sorted((axis for axes in split for axis in axes), key=str))
+
+
+def whole_shape(shape: Sequence[int], split: Split) -> tuple[int, ...]:
+    """The shape of the leaf of which a shard has `shape`."""
+    counts = {axis: jax.lax.axis_size(axes) for axis, axes in enumerate(split) if axes}
+    return tuple(size * counts.get(axis, 1) for axis, size in enumerate(shape))
+
+
+def broadcasts(sizes: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether `sizes` is `shape`, but for axes of size 1."""
+    return len(sizes) == len(shape) and all(n in (1, m) for n, m in zip(sizes, shape, strict=True))
+
+
+def own_shard(whole: jax.Array, split: Sequence[MeshAxes]) -> jax.Array:
+    """This device's shard of an array that it has in full."""
+    for axis, axes in enumerate(split):
+        if axes:
+            size = whole.shape[axis] // jax.lax.axis_size(axes)
+            whole = jax.lax.dynamic_slice_in_dim(whole, jax.lax.axis_index(axes) * size, size, axis)
+    return whole
 
 
 def varying_axes(value: jax.Array) -> frozenset[Hashable]:
@@ -29,7 +46,7 @@ def varying_axes(value: jax.Array) -> frozenset[Hashable]:
     return jax.typeof(value).manual_axis_type.varying
 
 
-def as_varying(value: jax.Array, axes: Axes) -> jax.Array:
+def as_varying(value: jax.Array, axes: MeshAxes) -> jax.Array:
     """`value`, marked as differing along `axes` wherever JAX keeps track of that."""
     missing = tuple(
         axis
@@ -41,7 +58,7 @@ def as_varying(value: jax.Array, axes: Axes) -> jax.Array:
     return jax.lax.pcast(value, missing, to="varying") if missing else value
 
 
-def sum_over_devices(parts: Sequence[jax.Array], axes: Sequence[Axes]) -> list[jax.Array]:
+def sum_over_devices(parts: Sequence[jax.Array], axes: Sequence[MeshAxes]) -> list[jax.Array]:
     """Sum each small array over its mapped axes, with one collective for all that are alike."""
     parts = [as_varying(part, own) for part, own in zip(parts, axes, strict=True)]
     groups: dict[Hashable, list[int]] = {}

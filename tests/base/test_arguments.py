@@ -19,10 +19,12 @@ BAD_INPUT = (TypeError, ValueError)
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize(
-    "rate", [-0.1, None, np.nan, np.inf, True, np.ones(2), jnp.array(-1.0)], ids=str
+    "rate", [-0.1, None, np.nan, np.inf, True, np.array([1, -1]), jnp.array(-1.0)], ids=str
 )
 def test_a_bad_rate(name, rate):
-    with pytest.raises(BAD_INPUT, match=f"^{name}: learning_rate must be"):
+    if (name, rate is None) == ("adafactor", True):
+        rate = "1e-3"  # None is its default, as in Optax
+    with pytest.raises(BAD_INPUT, match=f"^{name}: learning_rate(=| must be)"):
         getattr(gradtx, name)(rate)
 
 

@@ -11,7 +11,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import gradtx
-from tests.catalogue import TRANSFORMS
+from tests.catalogue import RATE, TRANSFORMS
 from tests.trees import assert_close, assert_equal, first_update, lenient
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -119,6 +119,12 @@ def test_equinox_steps_as_a_plain_dict_does(name):
 
     moved, _ = step(model, tx.init(eqx.filter(model, eqx.is_array)))
     params = by_path(eqx.filter(model, eqx.is_inexact_array))
+    # Only the model's classes say that its matrices are outputs × inputs.
+    told = {"axes": {"*/weight": gradtx.Axes(outputs=0)}}
+    tx = {
+        "muon": gradtx.muon(RATE, weight_decay=0.1, **told),
+        "orthogonalise": gradtx.orthogonalise(**told),
+    }.get(name, tx)
     expected = gradtx.apply_updates(params, first_update(tx, params, by_path(grads)))
     assert_close(by_path(eqx.filter(moved, eqx.is_inexact_array)), expected)
     assert moved.calls == 5

@@ -26,6 +26,7 @@ NUMBERS = {
     "blocks": Numbers(1, 2),
     "bias": None,
 }
+TOLD = {"stacked": "blocks", "axes": {"query": gradtx.Axes(inputs=0)}}
 RATE = optax.linear_schedule(0.05, 0.01, 5)
 
 
@@ -55,7 +56,7 @@ def test_matrices_match_optax(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"stacked": "blocks"}, {"muon_weight_dimension_numbers": lambda params: NUMBERS}],
+    [TOLD, {"muon_weight_dimension_numbers": lambda params: NUMBERS}],
     ids=["found", "given"],
 )
 def test_kernels_and_stacked_layers_match_optax_told_their_axes(options):
@@ -127,7 +128,7 @@ def test_data_parallel_equals_one_device(shape, kind, shard):
 def test_ones_own_loop_equals_one_device(mode):
     shapes = KERNELS | FLAT | {"whole": (5, 7), "deep": (2, 3, 5)}
     params, grads = random_tree(0, shapes), random_tree(1, shapes)
-    tx = gradtx.muon(0.1, stacked=["blocks", "deep"])
+    tx = gradtx.muon(0.1, **TOLD | {"stacked": ["blocks", "deep"]})
     specs = dict.fromkeys(shapes, P()) | {"query": P(None, None, "model"), "tall": P("model")}
     if mode == "pmap":
         split, on = gradtx.shard_optimizer(tx, "data"), {"devices": jax.devices()[:2]}

@@ -42,6 +42,12 @@ TRANSFORMS = {
         (RATE, 0.5, 0.9, 1e-2, 1e-1, None, 0.3, matrices),
         (RATE, {"weight_decay": DECAY, "mask": MASK, "nesterov": True}),
     ],
+    "adafactor": [
+        (RATE,),
+        (None, 4, 0.5, -3, False, None),
+        (RATE, 4, 0.8, 0, True, 0.5, 0.9, jnp.float32, DECAY, 1e-2, True, MASK),
+        (0.01, 4, {"factored": False}),
+    ],
     "lars": [(RATE,), (RATE, 0.2, MASK, 0.1, 0.05, PREFIX_MASK, 0.7, True), (1.0, DECAY, matrices)],
     "lamb": [(RATE,), (RATE, 0.5, 0.9, 1e-2, 1e-1, 0.3, matrices), (0.01, {"weight_decay": DECAY})],
     "trace": [(0.9,), (0.5, True), (1.0,)],

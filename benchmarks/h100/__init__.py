@@ -1,0 +1,1 @@
+"""What programs cost when compiled for H100s. Nothing runs, so nothing here is a time."""

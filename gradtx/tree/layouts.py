@@ -1,0 +1,194 @@
+"""What the layouts of Flax's and Equinox's layers tell about a leaf's axes."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from gradtx.base.extras import is_instance
+from gradtx.tree.axes import Axes
+from gradtx.tree.paths import FlatTree, Keys, is_box, is_hole
+
+Shape = tuple[int, ...]
+
+_MATRIX, _VECTOR = Axes(kind="matrix"), Axes(kind="vector")
+_ATTENTION = ("query", "key", "value", "out")
+# Flax's names for leaves that are never a stack of vectors.
+_NAMED_MATRICES = ("kernel", "embedding", "lora_a", "lora_b")
+_EQUINOX_NORMS = ("LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm")
+_EQUINOX_MATRICES = ("Linear", "Conv", "ConvTranspose", "Embedding", "GRUCell", "LSTMCell")
+
+
+def read_layouts(tree: FlatTree, declared: Mapping[int, Axes]) -> dict[int, Axes]:
+    """The declared axes, with all that is certain added. An ambiguous leaf has no `kind`."""
+    boxes, layers = _enclosing(tree, is_box), _enclosing(tree, _is_equinox_layer)
+    said = {i: _with_metadata(axes, boxes[i], tree.shapes[i]) for i, axes in declared.items()}
+    found = {index: _certain(tree, index, axes, layers[index]) for index, axes in said.items()}
+    stacks = {index: (found[index] or said[index]).stack for index in said}
+    shared = _shared_stacks(tree, stacks)
+    # A norm's scale of rank 2 proves no stack, but is reason enough not to guess beside it.
+    scales = [i for i in said if tree.keys[i][-1:] == ("scale",) and len(tree.shapes[i]) > 1]
+    suspected = _shared_stacks(tree, stacks | {index: stacks[index] or (0,) for index in scales})
+    result = {}
+    for index, axes in said.items():
+        own = found[index]
+        if own is None and (axes.kind or not set(suspected(index)) - set(axes.stack)):
+            own = _by_convention(tree.keys[index], tree.shapes[index], axes)
+        if own is not None and own.kind == "vector" and not own.stack:
+            own |= Axes(layers=shared(index))
+        result[index] = own or _ambiguous(axes)
+    return result
+
+
+def _enclosing(tree: FlatTree, wanted: Callable[[Any], bool]) -> list[Any]:
+    """For each leaf, the wanted node that holds it, or None."""
+    nodes = jax.tree.leaves(tree.tree, is_leaf=lambda node: is_hole(node) or wanted(node))
+    return [n if wanted(n) else None for n in nodes for _ in jax.tree.leaves(n, is_leaf=is_hole)]
+
+
+def _is_equinox_layer(node: Any) -> bool:
+    return is_instance(node, "equinox.nn", *_EQUINOX_NORMS, *_EQUINOX_MATRICES)
+
+
+def _with_metadata(axes: Axes, box: Any, shape: Shape) -> Axes:
+    """Add the axes that a Flax box calls layers or experts."""
+    names = getattr(box, "names", None) or getattr(box, "out_sharding", None)
+    if axes.inputs or not isinstance(names, tuple | list):
+        return axes
+    free = {a: name for a, name in enumerate(names) if a in axes.own(len(shape))}
+    layers = [axis for axis, name in free.items() if name in ("layers", "layer")]
+    experts = [axis for axis, name in free.items() if name in ("experts", "expert", "exp")]
+    # A plain matrix may be sharded over a mesh axis of that name too.
+    is_stack = len(axes.own(len(shape))) - len(layers) - len(experts) >= 2
+    return axes | Axes(layers, experts if is_stack else ())
+
+
+def _certain(tree: FlatTree, index: int, axes: Axes, layer: Any) -> Axes | None:
+    """What the leaf's name, layer and siblings settle, or None if they say nothing."""
+    keys, shape = tree.keys[index], tree.shapes[index]
+    name, sizes = "".join(keys[-1:]), [shape[axis] for axis in axes.own(len(shape))]
+    if axes.kind == "vector" or 0 in shape:
+        return _ambiguous(axes) | _VECTOR
+    if axes.inputs:
+        return axes | _MATRIX
+    if len(sizes) != 2 and sum(size > 1 for size in sizes) < 2:
+        return None if axes.kind else axes | _VECTOR
+    is_norm = is_instance(layer, "equinox.nn", *_EQUINOX_NORMS)
+    if not axes.kind and (is_norm or name in ("bias", "scale")):
+        return axes | _VECTOR
+    if layer is not None:
+        return _equinox_weight(layer, shape, axes)
+    if len(sizes) == 2 and name in _NAMED_MATRICES:
+        return _matrix(axes | Axes(kind="embedding" if name == "embedding" else None), shape, 1)
+    if name != "kernel":
+        return None
+    readings = list(_attention(tree, keys, axes)) or list(_beside_bias(tree, keys, axes))
+    if len(readings) == 1:
+        return readings[0]
+    is_contradicted = readings or _shape_at(tree, *keys[:-1], "bias")
+    return _ambiguous(axes) if is_contradicted else None
+
+
+def _ambiguous(axes: Axes) -> Axes:
+    return Axes(axes.layers, axes.experts, parts=axes.parts)
+
+
+def _matrix(axes: Axes, shape: Shape, outputs: int, more_layers: Iterable[int] = ()) -> Axes:
+    """Flax's order: the inputs, and then this many outputs."""
+    axes = Axes(layers=sorted({*axes.layers, *more_layers} - {*axes.experts})) | axes
+    own = axes.own(len(shape))
+    return axes | Axes(inputs=own[:-outputs], outputs=own[-outputs:], kind="matrix")
+
+
+def _equinox_weight(layer: Any, shape: Shape, axes: Axes) -> Axes:
+    """Equinox puts the outputs first, and `filter_vmap` puts layers before them."""
+    own = axes.own(len(shape))
+    extra = len(own) - 2 - getattr(layer, "num_spatial_dims", 0)
+    counts = [getattr(layer, n, None) for n in ("out_features", "out_channels", "num_embeddings")]
+    if extra < 0 or (extra and shape[own[extra]] not in counts):
+        return _ambiguous(axes)
+    axes = Axes(layers=sorted(axes.layers + own[:extra])) | axes
+    if is_instance(layer, "equinox.nn", "Embedding"):
+        return _matrix(axes | Axes(kind="embedding"), shape, 1)
+    return axes | Axes(inputs=own[extra + 1 :], outputs=own[extra], kind="matrix")
+
+
+def _shape_at(tree: FlatTree, *keys: str) -> Shape | None:
+    return None if tree.get(keys) is None else tree.shapes[tree.position[keys]]
+
+
+def _unstacked(axes: Axes, *shapes: Shape) -> Iterator[tuple[Shape, list[Shape]]]:
+    """Each set of axes that may count layers in all of `shapes`, with one layer's shapes."""
+    alike = [a for a, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) == 1]
+    for count in range(len(alike) + 1):
+        for stack in itertools.combinations(alike, count):
+            if set(axes.stack) <= set(stack):
+                yield stack, [tuple(n for a, n in enumerate(s) if a not in stack) for s in shapes]
+
+
+def _attention(tree: FlatTree, keys: Keys, axes: Axes) -> Iterator[Axes]:
+    """Flax's attention has a query of (in, heads, depth) and an out of (heads, depth, out)."""
+    query, out = (_shape_at(tree, *keys[:-2], name, "kernel") for name in ("query", "out"))
+    shape, bias = tree.shapes[tree.position[keys]], _shape_at(tree, *keys[:-2], "out", "bias")
+    if not (query and out and len(keys) > 1 and keys[-2] in _ATTENTION):
+        return
+    for stack, (q, o, own) in _unstacked(axes, query, out, shape):
+        has_heads = len(q) == len(o) == len(own) == 3 and q[1:] == o[:2]
+        if has_heads and (bias is None or len(bias) == len(stack) + 1):
+            yield _matrix(axes, shape, 1 if keys[-2] == "out" else 2, stack)
+
+
+def _beside_bias(tree: FlatTree, keys: Keys, axes: Axes) -> Iterator[Axes]:
+    """A bias has its kernel's layers and outputs, and none of its inputs."""
+    shape, bias = tree.shapes[tree.position[keys]], _shape_at(tree, *keys[:-1], "bias")
+    for stack, (kernel, outputs) in _unstacked(axes, shape, bias) if bias else ():
+        if 0 < len(outputs) < len(kernel) and kernel[-len(outputs) :] == outputs:
+            yield _matrix(axes, shape, len(outputs), stack)
+
+
+def _by_convention(keys: Keys, shape: Shape, axes: Axes) -> Axes | None:
+    """A matrix or a convolution, going by the leaf's own shape and name."""
+    own = axes.own(len(shape))
+    sizes, is_kernel = [shape[axis] for axis in own], keys[-1:] == ("kernel",)
+    if len(sizes) < 2:
+        return None
+    is_named = is_kernel and "conv" in "".join(keys[-2:-1]).lower()
+    is_patch = is_kernel and sizes[-2] in (1, 3) and min(sizes[:-2], default=0) >= 4
+    leading = _is_window(sizes[:-2], is_named or (is_patch and len(sizes) == 4))
+    if set(sizes[:-2]) <= {1} or (leading and is_kernel):
+        return _matrix(axes, shape, 1)
+    if is_kernel or leading == _is_window(sizes[2:], False):
+        return None
+    return _matrix(axes, shape, 1) if leading else axes | Axes((), (), own[1:], own[0]) | _MATRIX
+
+
+def _is_window(sizes: Sequence[int], any_size: bool) -> bool:
+    """Square, apart from ones. Unlike a count of layers or experts, it is usually small and odd."""
+    usual = len(sizes) > 1 and all(size % 2 and size <= 11 for size in sizes)
+    return len(set(sizes) - {1}) <= 1 and (usual or any_size)
+
+
+def _shared_stacks(tree: FlatTree, stacks: Mapping[int, Shape]) -> Callable[[int], Shape]:
+    """A function from a leaf to the axes that count layers in another leaf of its module.
+
+    An axis counts only if it has one size in all the module's leaves, as `scan` would make it.
+    """
+    members: dict[Keys, list[Shape]] = collections.defaultdict(list)
+    stacked: dict[Keys, set[int]] = collections.defaultdict(set)
+    for keys in tree.arrays():
+        for depth in range(len(keys)):
+            members[keys[:depth]].append(tree.shapes[tree.position[keys]])
+            stacked[keys[:depth]].update(stacks.get(tree.position[keys], ()))
+
+    @functools.cache
+    def of_module(keys: Keys) -> set[int]:
+        return {a for a in stacked[keys] if len({shape[a : a + 1] for shape in members[keys]}) == 1}
+
+    def of_leaf(index: int) -> Shape:
+        keys = tree.keys[index]
+        return tuple(sorted(set().union(*(of_module(keys[:n]) for n in range(len(keys))))))
+
+    return of_leaf
