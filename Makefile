@@ -8,13 +8,22 @@ ARGS ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint docs bench guide study
+H100 := .venv-h100
+
+.PHONY: demo test test-default-flags test-h100 lint docs bench h100 guide study
 
 demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+# The same tests with XLA as users have it, which takes longer.
+test-default-flags: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --default-xla-flags $(ARGS)
+
+test-h100: $(H100)/.installed
+	$(H100)/bin/python -m pytest -q -n 2 --default-xla-flags tests/h100 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -28,6 +37,9 @@ docs: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
+h100: $(H100)/.installed
+	JAX_PLATFORMS=cpu $(H100)/bin/python -m benchmarks.h100 $(ARGS)
+
 guide: $(READY)
 	$(BIN)/python -m benchmarks.guide $(ARGS)
 
@@ -37,4 +49,11 @@ study: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(PINS)
+	touch $@
+
+# The counts depend on XLA's version, so it is fixed.
+$(H100)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(H100)
+	$(H100)/bin/python -m pip install --quiet --editable . flax pytest pytest-xdist \
+		"jax==0.10.2" "jax-cuda13-plugin[with-cuda]==0.10.2"
 	touch $@

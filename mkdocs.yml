@@ -47,6 +47,7 @@ nav:
   - Reference:
       - api.md
       - benchmarks.md
+      - h100.md
       - limits.md
   - Extending it:
       - writing-transforms.md

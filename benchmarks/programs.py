@@ -1,46 +1,65 @@
-"""Reading the collectives out of a compiled program's text."""
+"""Reading kernels and collectives out of a compiled program's text."""
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-_KINDS = "all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute"
-_COLLECTIVE = re.compile(rf" = (.+?) ({_KINDS})(?:-start)?\(")
-_ARRAY = re.compile(r"[a-z]+(\d*)\[([\d,]*)\]")
+_COLLECTIVES = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "collective-permute")
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.DOTALL | re.MULTILINE)
+_INSTRUCTION = re.compile(r"^ *(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*)", re.MULTILINE)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_NAME = re.compile(r"%([\w.-]+)")
 
 
-class Collective(NamedTuple):
+class Operation(NamedTuple):
+    """A kernel, a collective or a conditional. A loop's trips are multiplied out in `runs`."""
+
     kind: str
+    operand_bytes: int
     result_bytes: int
+    runs: int
     in_loop: bool
 
 
-def collectives(text: str) -> list[Collective]:
-    """Every collective in the HLO `text`, and whether a loop's body leads to it."""
-    bodies = dict(
-        re.findall(r"^(?:ENTRY )?(%\S+) \(.*?\{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE)
-    )
-    looped, reached = set(), re.findall(r"body=(%[\w.-]+)", text)
-    while reached:
-        name = reached.pop()
-        if name in bodies and name not in looped:
-            looped.add(name)
-            reached += re.findall(r"%[\w.-]+", bodies[name])
-    return [
-        Collective(kind, _bytes(result), name in looped)
-        for name, body in bodies.items()
-        for result, kind in _COLLECTIVE.findall(body)
-    ]
+def operations(text: str) -> list[Operation]:
+    """All that one run of the HLO `text` may do, with every branch of a conditional."""
+    found = _COMPUTATION.findall(text)
+    bodies = {name: _INSTRUCTION.findall(body) for _, name, body in found}
+
+    def walk(name: str, runs: int, in_loop: bool) -> Iterator[Operation]:
+        sizes = {own: _bytes(result) for own, result, _, _ in bodies[name]}
+        for own, _, kind, rest in bodies[name]:
+            operands, _, attributes = rest.partition("), ")
+            if kind in ("while", "conditional", "call", "async-start"):
+                trips = re.search(r'known_trip_count":\{"n":"(\d+)', attributes)
+                for inner in dict.fromkeys(n for n in _NAME.findall(attributes) if n in bodies):
+                    times = int(trips[1]) if trips else 1
+                    yield from walk(inner, runs * times, in_loop or kind == "while")
+                if kind == "conditional":
+                    yield Operation(kind, 0, 0, runs, in_loop)
+            elif kind not in _FREE and not kind.endswith("-done"):
+                read = sum(sizes[operand] for operand in set(_NAME.findall(operands)))
+                # The start of a gather returns its operands beside its results.
+                written = sizes[own] - read * (kind == "all-gather-start")
+                yield Operation(kind.removesuffix("-start"), read, written, runs, in_loop)
+
+    return list(walk(next(name for entry, name, _ in found if entry), 1, False))
+
+
+def collectives(text: str) -> list[Operation]:
+    return [each for each in operations(text) if each.kind in _COLLECTIVES]
 
 
 def _bytes(result_type: str) -> int:
     return sum(
-        int(bits or 8) // 8 * math.prod(int(size) for size in shape.split(",") if size)
+        int(bits or 8) * math.prod(int(size) for size in shape.split(",") if size) // 8
         for bits, shape in _ARRAY.findall(result_type)
     )
 
 
-def bytes_sent(found: list[Collective], devices: int) -> float:
+def bytes_sent(found: list[Operation], devices: int) -> float:
     """What each device sends if every collective runs once, on a ring of all `devices`."""
     others = (devices - 1) / devices
     factors = {"all-reduce": 2 * others, "reduce-scatter": devices - 1, "collective-permute": 1}

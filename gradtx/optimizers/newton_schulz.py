@@ -52,10 +52,10 @@ def _divisor(x: jax.Array, preconditioning: str, eps: Scalar) -> jax.Array:
     return jnp.sqrt(jnp.maximum(safe_sqrt(sum_of_squares(_gram(x), (1, 2))), eps))
 
 
-def _newton_schulz(x: jax.Array, coefficients: jax.Array) -> tuple[jax.Array, None]:
+def _newton_schulz(x: jax.Array, coefficients: jax.Array) -> jax.Array:
     a, b, c = coefficients
     gram = _gram(x)
-    return a * x + (b * gram + c * (gram @ gram)) @ x, None
+    return a * x + (b * gram + c * (gram @ gram)) @ x
 
 
 def _from_dimension_numbers(numbers: Any, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:
@@ -111,7 +111,9 @@ class _Orthogonalise(Stage):
         x = stack.mT if inputs > outputs else stack
         eps = jnp.asarray(self.eps, real_dtype(x.dtype))
         x = x / _divisor(x, self.preconditioning, eps).astype(x.dtype)
-        x, _ = jax.lax.scan(_newton_schulz, x, jnp.asarray(self.coefficients, x.dtype))
+        # Unrolled, the first and last steps fuse with their neighbours.
+        for coefficients in jnp.asarray(self.coefficients, x.dtype):
+            x = _newton_schulz(x, coefficients)
         x = x.mT if inputs > outputs else x
         if self.adaptive:
             x *= jnp.sum(stack.conj() * x, axis=(1, 2), keepdims=True)
