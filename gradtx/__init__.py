@@ -25,11 +25,10 @@ from gradtx.optimizers.gradient_noise import GradientNoise, track_noise
 from gradtx.optimizers.learning_rate import scale, scale_by_learning_rate, scale_by_schedule
 from gradtx.optimizers.metrics import metrics
 from gradtx.optimizers.muon import muon
-from gradtx.optimizers.nesterov import nesterov, nesterov_weights
 from gradtx.optimizers.newton_schulz import orthogonalise
 from gradtx.optimizers.recipe import large_batch_optimizer
 from gradtx.optimizers.rmsprop import rmsprop, scale_by_rms
-from gradtx.optimizers.sgd import ema, sgd, trace
+from gradtx.optimizers.sgd import ema, nesterov, nesterov_weights, sgd, trace
 from gradtx.optimizers.trust_ratio import lamb, lars, scale_by_trust_ratio
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.precision.loss_scaling import LossScaling

@@ -8,8 +8,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from gradtx.base import checks
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree, checks
 from gradtx.tree import FlatTree
 from gradtx.tree.paths import is_hole
 

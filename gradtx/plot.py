@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx.base import checks
+from gradtx.base import Schedule, checks
 from gradtx.base.dtypes import as_float
 from gradtx.base.extras import import_extra
-from gradtx.base.protocol import Schedule
 from gradtx.diagnostics.layer_report import LayerReport
 from gradtx.diagnostics.loss_landscape import LossSlice
 

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import checks
+from gradtx.base import AnyTransform, PyTree, checks
 from gradtx.base.dtypes import is_key, is_trainable, widen_tree
 from gradtx.base.extras import import_extra
-from gradtx.base.protocol import AnyTransform, PyTree
 from gradtx.engine import as_stage
 from gradtx.sharding.zero import shard_optimizer
 

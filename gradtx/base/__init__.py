@@ -1,1 +1,24 @@
-"""What every part uses: the protocol, dtypes, argument checks and numerics."""
+"""The types that gradtx shares with Optax. Beside them are dtypes, checks and numerics."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+import optax
+
+PyTree: TypeAlias = Any
+Scalar: TypeAlias = float | np.number | jax.Array
+Schedule: TypeAlias = Callable[[Any], Any]
+ScalarOrSchedule: TypeAlias = Scalar | Schedule
+
+# What gradtx accepts, and what it returns: Optax's wrappers forward keywords only to the latter.
+AnyTransform: TypeAlias = optax.GradientTransformation
+Transform: TypeAlias = optax.GradientTransformationExtraArgs
+
+# Stands where a transform does not see a leaf. Optax's, so that its wrappers read it too.
+MaskedNode: type = optax.MaskedNode
+
+
+class EmptyState(NamedTuple):
+    """The state of a transform that remembers nothing."""

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from gradtx.base import Scalar
 from gradtx.base.dtypes import as_float, widen
-from gradtx.base.protocol import Scalar
 
 
 def zero_count() -> jax.Array:

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gradtx.base import checks
+from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_array, is_trainable
-from gradtx.base.protocol import PyTree
 from gradtx.checkpoint.optax_states import as_accumulate, as_factored, foreign_declaration
 from gradtx.combinators.accumulation import AccumulateState
 from gradtx.engine.state import Role, declaration_of, instances

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradtx.base import MaskedNode, PyTree
 from gradtx.base.dtypes import widen
-from gradtx.base.protocol import MaskedNode, PyTree
 from gradtx.combinators.accumulation import AccumulateState
 from gradtx.engine.state import Declaration, Role
 from gradtx.optimizers.adafactor import FactoredState

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import checks
+from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_key
 from gradtx.base.extras import import_extra
-from gradtx.base.protocol import PyTree
 from gradtx.engine.state import instances
 from gradtx.train.parameters import refuse_objects
 from gradtx.train.state import TrainState

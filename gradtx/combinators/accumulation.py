@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import AnyTransform, PyTree, Transform, checks
 from gradtx.base.numerics import increment, weighted, zero_count
-from gradtx.base.protocol import AnyTransform, PyTree, Transform
 from gradtx.combinators.conditional import run_if
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
 from gradtx.engine.rule import moments_at

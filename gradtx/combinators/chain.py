@@ -5,10 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx.base import checks
-from gradtx.base.protocol import AnyTransform, EmptyState, Transform
+from gradtx.base import AnyTransform, EmptyState, Transform, checks
 from gradtx.engine import Flow, Pending, Scope, Stage, as_stage, as_transform
-from gradtx.precision.master_weights import run_with_masters_last
+from gradtx.precision.master_weights import keep_master_weights, run_with_masters_last
 from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
 
 
@@ -102,3 +101,8 @@ def freeze(mask: Choice, *, stacked: Choice = None, axes: AxesByGlob = None) -> 
         (0.0, -1.0)
     """
     return as_transform(_Freeze(Selection("mask", mask, AxisSpec.of(stacked, axes))))
+
+
+def optimizer(*parts: Transform) -> Transform:
+    """A ready-made optimizer: a chain that keeps master weights."""
+    return chain(*parts, keep_master_weights())

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
-from gradtx.base.protocol import AnyTransform, Transform
+from gradtx.base import AnyTransform, Transform, checks
 from gradtx.engine import (
     Flow,
     Pending,

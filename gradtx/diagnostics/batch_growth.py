@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import checks
+from gradtx.base import Scalar, Schedule, checks
 from gradtx.base.dtypes import as_float
-from gradtx.base.protocol import Scalar, Schedule
 from gradtx.diagnostics.scaling_rules import RATE_POWERS
 
 _SAMPLES = 10_000

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from gradtx.base import checks
+from gradtx.base import PyTree, checks
 from gradtx.base.numerics import divide_or
-from gradtx.base.protocol import PyTree
 from gradtx.diagnostics.probe import Landscape, Weights, random_like
 from gradtx.tree.norms import global_norm
 

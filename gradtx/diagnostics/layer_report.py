@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from gradtx.base import checks
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree, checks
 from gradtx.base.tables import table_text
 from gradtx.engine import Leaf, Moments, per_leaf
 from gradtx.tree import AxesByGlob, Choice

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from gradtx.base import checks
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree, checks
 from gradtx.diagnostics.probe import Landscape, Weights, random_like
 from gradtx.tree.paths import leaf_paths
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from gradtx.base import checks
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree, checks
 from gradtx.data import count_rows
 from gradtx.diagnostics.probe import Landscape, Weights
 from gradtx.optimizers.gradient_noise import GradientNoise

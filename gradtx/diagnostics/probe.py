@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gradtx.base import checks
+from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import widen, widen_tree
-from gradtx.base.protocol import PyTree
 from gradtx.data import count_rows
 from gradtx.precision.loss_scaling import uses_float16
 from gradtx.sharding.mesh import data_axes, size_of

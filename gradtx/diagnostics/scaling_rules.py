@@ -12,9 +12,8 @@ from gradtx.base import checks
 from gradtx.optimizers.adagrad import adagrad
 from gradtx.optimizers.adam import adam, adamw
 from gradtx.optimizers.muon import muon
-from gradtx.optimizers.nesterov import nesterov
 from gradtx.optimizers.rmsprop import rmsprop
-from gradtx.optimizers.sgd import sgd
+from gradtx.optimizers.sgd import nesterov, sgd
 from gradtx.optimizers.trust_ratio import lamb, lars
 
 # The power of the batch's growth by which each rule multiplies the rate.

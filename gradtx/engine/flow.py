@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradtx.base import PyTree
 from gradtx.base.dtypes import common_dtype, is_array, is_trainable
-from gradtx.base.protocol import PyTree
 from gradtx.engine.execution import run_steps, takes_sums
 from gradtx.engine.leaf_step import LeafStep, Moments, RuleCall
 from gradtx.engine.scope import Scope

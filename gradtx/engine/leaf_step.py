@@ -1,4 +1,4 @@
-"""The function that runs all of one leaf's rules."""
+"""The function that runs all of one leaf's rules, and stores their moments."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,9 +10,22 @@ import numpy as np
 
 from gradtx.base.dtypes import is_trainable, real_dtype, wide_dtype, widen
 from gradtx.engine.leaf import Leaf
-from gradtx.engine.storage import Storage
 from gradtx.tree.axes import Axes
 from gradtx.tree.shards import Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """The default format: a moment keeps its dtype, and is rounded to the nearest value."""
+
+    def dtype_for(self, computed: np.dtype) -> np.dtype:
+        """The dtype of a moment that asks for none, and is computed in `computed`."""
+        return computed
+
+    def store(self, value: jax.Array, dtype: np.dtype, seed: jax.Array | None) -> jax.Array:
+        """`value` in `dtype`. A format that rounds at random gets a `seed` for each array."""
+        return value.astype(dtype)
+
 
 Moments: TypeAlias = dict[str, jax.Array]
 LeafRule: TypeAlias = Callable[..., tuple[jax.Array, Moments]]

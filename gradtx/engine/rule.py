@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import checks
-from gradtx.base.protocol import EmptyState, Transform
+from gradtx.base import EmptyState, Transform, checks
 from gradtx.engine.flow import Flow
 from gradtx.engine.leaf_step import LeafRule, RuleCall
 from gradtx.engine.scope import Scope

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradtx.base import MaskedNode, PyTree
 from gradtx.base.dtypes import is_array, is_trainable, real_dtype, wide_dtype, widen
-from gradtx.base.protocol import MaskedNode, PyTree
-from gradtx.engine.storage import Storage
+from gradtx.engine.leaf_step import Storage
 from gradtx.tree.axes import Axes
 from gradtx.tree.paths import FlatTree, Keys, unbox
 from gradtx.tree.selection import Selection

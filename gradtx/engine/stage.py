@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 
 import optax
 
-from gradtx.base import checks
-from gradtx.base.protocol import AnyTransform, MaskedNode, PyTree, Transform
+from gradtx.base import AnyTransform, MaskedNode, PyTree, Transform, checks
 from gradtx.engine.flow import Flow
 from gradtx.engine.scope import OUTER_SPLITS, Scope
 from gradtx.tree.paths import FlatTree

@@ -6,8 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
 import jax
 
-from gradtx.base import checks
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree, checks
 from gradtx.tree.paths import Keys, keys_of
 
 _State = TypeVar("_State", bound=type)

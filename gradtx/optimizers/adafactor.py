@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.base.numerics import above_zero, abs_square, increment, safe_sqrt, zero_count
-from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
 from gradtx.combinators.chain import chain
 from gradtx.engine import Leaf, Moments, declare_state, per_leaf
 from gradtx.optimizers.learning_rate import scale, scale_by_learning_rate

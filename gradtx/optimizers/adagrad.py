@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 import jax
 
-from gradtx.base import checks
+from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.base.numerics import above_zero, abs_square, safe_sqrt
-from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
-from gradtx.combinators.chain import chain
+from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, declare_state, per_leaf
 from gradtx.optimizers.learning_rate import descend
-from gradtx.precision.master_weights import keep_master_weights
 
 
 @declare_state("adagrad", sum_of_squares="moment")
@@ -70,8 +68,7 @@ def adagrad(
         >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
         -0.5
     """
-    return chain(
+    return optimizer(
         scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=eps_in_sqrt),
         descend(learning_rate),
-        keep_master_weights(),
     )

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gradtx.base import checks
+from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.base.numerics import (
     above_zero,
     abs_square,
@@ -13,12 +13,10 @@ from gradtx.base.numerics import (
     safe_sqrt,
     zero_count,
 )
-from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
-from gradtx.combinators.chain import chain
+from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
 from gradtx.optimizers.learning_rate import descend
 from gradtx.optimizers.weight_decay import add_decayed_weights
-from gradtx.precision.master_weights import keep_master_weights
 from gradtx.tree import AxesByGlob, Choice
 
 
@@ -138,10 +136,8 @@ def adam(
         >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
         -0.5
     """
-    return chain(
-        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
-        descend(learning_rate),
-        keep_master_weights(),
+    return optimizer(
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov), descend(learning_rate)
     )
 
 
@@ -171,9 +167,8 @@ def adamw(
         >>> round(float(tx.update(30.0, tx.init(2.0), 2.0)[0]), 4)
         -0.6
     """
-    return chain(
+    return optimizer(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         add_decayed_weights(weight_decay, mask, exclude=exclude, stacked=stacked, axes=axes),
         descend(learning_rate),
-        keep_master_weights(),
     )

@@ -6,16 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.base.numerics import divide_or
-from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
-from gradtx.combinators.chain import chain
+from gradtx.combinators.chain import optimizer
 from gradtx.engine import Flow, Pending, RuleCall, Scope, Wrapper, as_transform, declare_state
 from gradtx.engine.rule import bind
 from gradtx.optimizers.gradient_noise import NoiseState, NoiseTracker
 from gradtx.optimizers.learning_rate import first_rate, multiply
 from gradtx.optimizers.sgd import optional_momentum
-from gradtx.precision.master_weights import keep_master_weights
 
 
 @declare_state(
@@ -112,8 +110,7 @@ def adascale(
         >>> bool(1 < metrics["gain"] <= 256 / 8)
         True
     """
-    return chain(
+    return optimizer(
         optional_momentum(momentum, nesterov),
         scale_by_adascale(learning_rate, base_batch, noise_decay),
-        keep_master_weights(),
     )

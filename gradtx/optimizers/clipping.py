@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
-from gradtx.base.protocol import Scalar, Transform
+from gradtx.base import Scalar, Transform, checks
 from gradtx.engine import (
     Flow,
     Leaf,

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import Scalar, Transform, checks
 from gradtx.base.numerics import divide_or, increment, zero_count
-from gradtx.base.protocol import Scalar, Transform
 from gradtx.engine import Flow, Pending, Scope, Stage, as_transform, declare_state
 
 

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import EmptyState, Scalar, ScalarOrSchedule, Schedule, Transform, checks
 from gradtx.base.dtypes import as_float
 from gradtx.base.numerics import increment, zero_count
-from gradtx.base.protocol import EmptyState, Scalar, ScalarOrSchedule, Schedule, Transform
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree
 from gradtx.engine.state import Declaration, declaration_of, find_states
 from gradtx.tree import FlatTree
 from gradtx.tree.paths import unbox

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gradtx.base import checks
+from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.base.numerics import increment, zero_count
-from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
-from gradtx.combinators.chain import chain
+from gradtx.combinators.chain import chain, optimizer
 from gradtx.combinators.masks import Partition
 from gradtx.engine import Leaf, Moments, Scope, as_stage, as_transform, declare_state, per_leaf
 from gradtx.optimizers.adam import first_moment, first_moment_scalars, scale_by_adam
@@ -19,7 +18,6 @@ from gradtx.optimizers.newton_schulz import (
     orthogonalise,
 )
 from gradtx.optimizers.weight_decay import add_decayed_weights
-from gradtx.precision.master_weights import keep_master_weights
 from gradtx.tree import AxesByGlob, Choice, Selection
 from gradtx.tree.selection import MATRICES
 
@@ -141,4 +139,4 @@ def muon(
 
     groups = {"muon": for_matrices, "adam": for_others}
     stages: Any = {label: as_stage(label, chain(*parts)) for label, parts in groups.items()}
-    return chain(as_transform(Partition(stages, labels)), *for_all, keep_master_weights())
+    return optimizer(as_transform(Partition(stages, labels)), *for_all)

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import checks
+from gradtx.base import EmptyState, Scalar, Transform, checks
 from gradtx.base.dtypes import real_dtype, widen
 from gradtx.base.numerics import above_zero, safe_sqrt
-from gradtx.base.protocol import EmptyState, Scalar, Transform
 from gradtx.engine import Flow, Pending, Scope, Stage, as_transform
 from gradtx.sharding.matrices import map_matrices
 from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, FlatTree

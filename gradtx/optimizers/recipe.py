@@ -3,8 +3,7 @@
 import math
 from typing import Any, Literal
 
-from gradtx.base import checks
-from gradtx.base.protocol import Scalar, ScalarOrSchedule, Schedule, Transform
+from gradtx.base import Scalar, ScalarOrSchedule, Schedule, Transform, checks
 from gradtx.combinators.chain import chain
 from gradtx.optimizers.adam import adamw
 from gradtx.optimizers.clipping import clip_by_global_norm

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.base.numerics import (
     above_zero,
     abs_square,
@@ -14,12 +14,10 @@ from gradtx.base.numerics import (
     safe_sqrt,
     zero_count,
 )
-from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
-from gradtx.combinators.chain import chain
+from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
 from gradtx.optimizers.learning_rate import descend
 from gradtx.optimizers.sgd import optional_momentum
-from gradtx.precision.master_weights import keep_master_weights
 
 
 @declare_state("rmsprop", count="count", mu="moment", nu="moment")
@@ -128,9 +126,8 @@ def rmsprop(
         >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
         -1.0
     """
-    return chain(
+    return optimizer(
         scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=centered),
         descend(learning_rate),
         optional_momentum(momentum, nesterov),
-        keep_master_weights(),
     )

@@ -1,20 +1,20 @@
-"""Gradient descent, and momentum as a decaying sum or as a moving average."""
+"""Gradient descent and momentum, Nesterov's included."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
-from gradtx.base.dtypes import as_float
+from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.base.dtypes import as_float, widen
 from gradtx.base.numerics import debias_factor, increment, zero_count
-from gradtx.base.protocol import PyTree, Scalar, ScalarOrSchedule, Transform
-from gradtx.combinators.chain import chain
+from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
+from gradtx.engine.state import instances
 from gradtx.optimizers.learning_rate import descend, identity
 from gradtx.optimizers.weight_decay import add_decayed_weights
-from gradtx.precision.master_weights import keep_master_weights
-from gradtx.tree import AxesByGlob, Choice
+from gradtx.tree import AxesByGlob, Choice, FlatTree
+from gradtx.tree.paths import unbox
 
 MOMENTUM = "momentum"
 
@@ -168,9 +168,75 @@ def sgd(
     decay = []
     if weight_decay is not None:
         decay = [add_decayed_weights(weight_decay, exclude=exclude, stacked=stacked, axes=axes)]
-    return chain(
+    return optimizer(
         *decay,
         optional_momentum(momentum, nesterov, accumulator_dtype, dampening=dampening),
         descend(learning_rate),
-        keep_master_weights(),
     )
+
+
+@declare_state(MOMENTUM, trace="moment", last_momentum="setting")
+class LookAheadState(NamedTuple):
+    """`trace` is `−v`. `last_momentum` lets `nesterov_weights` undo the look-ahead."""
+
+    trace: PyTree
+    last_momentum: jax.Array
+
+
+def look_ahead(momentum: Scalar) -> Transform:
+    """Turn steps `−ηg` into steps of the point `θ = w − βv`: `Δθ = −ηg − βv`."""
+    momentum = checks.fraction("momentum", momentum)
+
+    def stored() -> jax.Array:
+        return jnp.array(as_float(momentum))
+
+    return per_leaf(
+        heavy_ball,
+        init=lambda leaves: LookAheadState(leaves.full(0), stored()),
+        begin=lambda state: (state._replace(last_momentum=stored()), {}),
+        constants={"decay": momentum, "nesterov": True},
+    )
+
+
+def nesterov_weights(params: PyTree, opt_state: Any) -> PyTree:
+    """The weights `w` of a run with `nesterov`, whose parameters are the point `w − βv`.
+
+    Examples:
+        >>> tx = gradtx.nesterov(0.5, momentum=0.5)
+        >>> updates, state = tx.update(1.0, tx.init(0.0))
+        >>> params = gradtx.apply_updates(0.0, updates)
+        >>> float(params), float(gradtx.nesterov_weights(params, state))
+        (-0.75, -0.5)
+    """
+    states = instances(opt_state, LookAheadState).values()
+    if not states:
+        raise ValueError("nesterov_weights: opt_state does not come from gradtx.nesterov.")
+    flat = FlatTree(params)
+    weights = {}
+    for state in states:
+        momentum, traces = unbox(state.last_momentum), FlatTree(state.trace)
+        for keys, param in zip(flat.keys, flat.leaves, strict=True):
+            if (trace := traces.get(keys)) is not None:
+                point = widen(param)
+                moved = point - momentum.astype(point.dtype) * trace.astype(point.dtype)
+                weights[keys] = moved.astype(jnp.result_type(param))
+    return flat.replace(weights)
+
+
+@checks.names_errors
+def nesterov(learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9) -> Transform:
+    """Nesterov's look-ahead method: `v ← βv + η∇f(w − βv)`, `w ← w − v`.
+
+    The parameters are the look-ahead point `w − βv`, so take gradients at them as usual, and read
+    `w` with `nesterov_weights`. This equals `sgd(nesterov=True)` until the rate changes.
+
+    Args:
+        learning_rate: `η`, or a schedule for it.
+        momentum: `β`.
+
+    Examples:
+        >>> tx = gradtx.nesterov(0.5, momentum=0.5)
+        >>> float(tx.update(1.0, tx.init(0.0))[0])
+        -0.75
+    """
+    return optimizer(descend(learning_rate), look_ahead(momentum))

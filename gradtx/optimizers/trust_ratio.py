@@ -5,16 +5,14 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
-from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
-from gradtx.combinators.chain import chain
+from gradtx.base import Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, declare_state, per_leaf
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.clipping import clip_by_global_norm
 from gradtx.optimizers.learning_rate import counting, descend
 from gradtx.optimizers.sgd import optional_momentum
 from gradtx.optimizers.weight_decay import add_decayed_weights, decay
-from gradtx.precision.master_weights import keep_master_weights
 from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
 
 
@@ -170,7 +168,7 @@ def lars(
     scaled = Selection.of("trust_ratio_mask", trust_ratio_mask, spec, default=True)
     # In the paper's form the ratio needs the bare gradient, so it adds the decay itself.
     in_ratio = denominator == "sum_of_norms"
-    return chain(
+    return optimizer(
         add_decayed_weights(
             weight_decay,
             decayed.but_not(scaled) if in_ratio else decayed,
@@ -191,7 +189,6 @@ def lars(
         ),
         descend(learning_rate),
         optional_momentum(momentum, nesterov),
-        keep_master_weights(),
     )
 
 
@@ -243,7 +240,7 @@ def lamb(
     clipping = []
     if max_grad_norm is not None:
         clipping = [clip_by_global_norm(checks.limit("max_grad_norm", max_grad_norm))]
-    return chain(
+    return optimizer(
         *clipping,
         scale_by_adam(b1, b2, eps, eps_root),
         add_decayed_weights(weight_decay, mask, exclude=exclude, stacked=stacked, axes=axes),
@@ -256,5 +253,4 @@ def lamb(
             record_ratios=record_ratios,
         ),
         descend(learning_rate),
-        keep_master_weights(),
     )

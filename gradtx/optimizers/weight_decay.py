@@ -2,8 +2,7 @@
 
 import jax
 
-from gradtx.base import checks
-from gradtx.base.protocol import Scalar, ScalarOrSchedule, Transform
+from gradtx.base import Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.engine import Leaf, Moments, per_leaf
 from gradtx.optimizers.learning_rate import counting
 from gradtx.tree import AxesByGlob, Choice

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import PyTree, Transform, checks
 from gradtx.base.dtypes import is_low_precision, typed_like, widen
-from gradtx.base.protocol import PyTree, Transform
 from gradtx.engine import (
     Flow,
     Leaf,

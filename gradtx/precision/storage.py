@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import checks
-from gradtx.base.protocol import AnyTransform, Transform
+from gradtx.base import AnyTransform, Transform, checks
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
+from gradtx.engine.leaf_step import Storage
 from gradtx.engine.stage import Foreign
-from gradtx.engine.storage import Storage
 
 
 def _scramble(bits: jax.Array) -> jax.Array:

@@ -3,9 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import Scalar, Schedule, checks
 from gradtx.base.dtypes import as_float
-from gradtx.base.protocol import Scalar, Schedule
 from gradtx.schedules.polynomial import progress
 from gradtx.schedules.warmup import with_warmup
 

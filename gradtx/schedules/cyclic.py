@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import Scalar, Schedule, checks
 from gradtx.base.dtypes import as_float
-from gradtx.base.protocol import Scalar, Schedule
 from gradtx.schedules.cosine import cosine_between, warmup_cosine_decay_schedule
 from gradtx.schedules.warmup import join_schedules
 

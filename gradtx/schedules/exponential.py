@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import Scalar, Schedule, checks
 from gradtx.base.dtypes import as_float
 from gradtx.base.numerics import divide_or
-from gradtx.base.protocol import Scalar, Schedule
 
 
 @checks.names_errors

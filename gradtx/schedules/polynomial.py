@@ -3,10 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import Scalar, Schedule, checks
 from gradtx.base.dtypes import as_float
 from gradtx.base.numerics import divide_or
-from gradtx.base.protocol import Scalar, Schedule
 
 
 def progress(step: Scalar, steps: Scalar, begin: Scalar = 0) -> jax.Array:

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import checks
+from gradtx.base import Scalar, Schedule, checks
 from gradtx.base.dtypes import as_float
-from gradtx.base.protocol import Scalar, Schedule
 from gradtx.schedules.polynomial import constant_schedule, progress
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree
 from gradtx.engine.state import declaration_of, find_states
 from gradtx.sharding.mesh import free_axis, size_of, spec_of, split_further, split_of, without_axes
 from gradtx.tree import Axes, FlatTree, Keys

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from gradtx.base import checks
+from gradtx.base import AnyTransform, PyTree, Transform, checks
 from gradtx.base.dtypes import is_array
-from gradtx.base.protocol import AnyTransform, PyTree, Transform
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform
 from gradtx.engine.stage import Foreign
 from gradtx.sharding.mesh import (

@@ -9,9 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from gradtx.base import checks
+from gradtx.base import AnyTransform, PyTree, checks
 from gradtx.base.dtypes import widen_tree
-from gradtx.base.protocol import AnyTransform, PyTree
 from gradtx.combinators.bad_steps import checked_spike_factor
 from gradtx.combinators.chain import chain
 from gradtx.engine import as_stage, as_transform

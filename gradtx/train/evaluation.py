@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree
 from gradtx.data import count_rows
 from gradtx.train.global_batch import Feeder
 from gradtx.train.mesh_gradient import spanning_devices, tolerating_explicit_axes

@@ -7,8 +7,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gradtx.base import PyTree
 from gradtx.base.dtypes import is_key
-from gradtx.base.protocol import PyTree
 from gradtx.data import check_divides, count_rows
 from gradtx.sharding.mesh import size_of
 from gradtx.tree.shards import MeshAxes

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree
 from gradtx.data import check_divides, count_rows
 from gradtx.sharding.mesh import size_of, spec_of
 from gradtx.train.microbatches import Inputs, Means, mean_over_parts

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from gradtx.base import PyTree
 from gradtx.base.dtypes import is_array, is_trainable, wide_dtype, widen
 from gradtx.base.numerics import divide_or
-from gradtx.base.protocol import PyTree
 from gradtx.data import check_divides, count_rows
 from gradtx.precision.loss_scaling import uses_float16
 from gradtx.train.noise import check_parts, noise_norm, part_squares

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from gradtx.base import PyTree
 from gradtx.base.numerics import divide_or
-from gradtx.base.protocol import PyTree
 from gradtx.data import count_rows
 from gradtx.optimizers.gradient_noise import PartSquares
 from gradtx.train.objective import Objective

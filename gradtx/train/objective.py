@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
+from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import as_float, is_array, is_key, is_trainable
-from gradtx.base.protocol import PyTree
 
 
 def fold_keys(tree: PyTree, number: jax.Array) -> PyTree:

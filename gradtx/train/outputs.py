@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.base import PyTree
 from gradtx.base.dtypes import is_trainable
 from gradtx.base.numerics import weighted
-from gradtx.base.protocol import PyTree
 from gradtx.data import count_rows
 from gradtx.tree.shards import MeshAxes, sum_over_devices
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
+from gradtx.base import PyTree
 from gradtx.base.dtypes import is_array, is_key
-from gradtx.base.protocol import PyTree
 from gradtx.tree import FlatTree
 from gradtx.tree.paths import is_hole
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding
 
+from gradtx.base import PyTree
 from gradtx.base.dtypes import is_trainable
-from gradtx.base.protocol import PyTree
 from gradtx.combinators.bad_steps import SkipCountState
 from gradtx.precision.loss_scaling import LossScaleState
 from gradtx.sharding.placement import Placement

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from gradtx.base import PyTree, Scalar, Transform
 from gradtx.base.dtypes import typed_like, widen_tree
 from gradtx.base.numerics import divide_or, increment, zero_count
-from gradtx.base.protocol import PyTree, Scalar, Transform
 from gradtx.combinators.bad_steps import judge, no_skips
 from gradtx.engine import Scope, as_stage
 from gradtx.optimizers.metrics import metrics as optimizer_metrics

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from gradtx.base import checks
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree, checks
 from gradtx.data import count_rows
 from gradtx.sharding.mesh import as_axes, mapped_size, size_of, split_of
 from gradtx.train.mesh_gradient import spread

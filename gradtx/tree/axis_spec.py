@@ -5,9 +5,8 @@ import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from gradtx.base import checks
+from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_trainable
-from gradtx.base.protocol import PyTree
 from gradtx.base.tables import table_text
 from gradtx.tree.axes import Axes
 from gradtx.tree.layouts import read_layouts

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradtx.base import PyTree
 from gradtx.base.checks import is_traced
 from gradtx.base.dtypes import common_dtype, is_trainable, widen
 from gradtx.base.numerics import abs_square, safe_sqrt
-from gradtx.base.protocol import PyTree
 from gradtx.tree.shards import MeshAxes, sum_over_devices
 
 # A leaf with fewer elements costs more in launching its kernels than in running them.

@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 
 import jax
 
-from gradtx.base import checks
+from gradtx.base import MaskedNode, PyTree, checks
 from gradtx.base.extras import is_instance
-from gradtx.base.protocol import MaskedNode, PyTree
 
 Keys: TypeAlias = tuple[str, ...]
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import checks
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree, checks
 from gradtx.tree.axis_spec import AxisSpec
 from gradtx.tree.paths import FlatTree
 from gradtx.tree.patterns import Choice, counts_by_leaf

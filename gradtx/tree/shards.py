@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from gradtx.base.protocol import PyTree
+from gradtx.base import PyTree
 
 MeshAxes: TypeAlias = tuple[Any, ...]
 

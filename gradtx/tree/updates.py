@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from gradtx.base import PyTree
 from gradtx.base.dtypes import is_array, is_trainable
-from gradtx.base.protocol import PyTree
 from gradtx.tree.paths import FlatTree
 
 

@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import gradtx
-from gradtx.base.protocol import Transform
+from gradtx.base import Transform
 from gradtx.testing import check_transform
 from tests.catalogue import TRANSFORMS
 from tests.trees import assert_equal, first_update, gradients, lenient, random_tree, train
