@@ -1,4 +1,4 @@
-"""Batches: trees of arrays whose leading axis counts rows."""
+"""Batches: trees of arrays whose leading axis counts examples."""
 
 import functools
 import itertools
@@ -13,8 +13,8 @@ from gradtx.tree import FlatTree
 from gradtx.tree.paths import is_hole
 
 
-def count_rows(caller: str, batch: PyTree) -> int:
-    """The number of rows that all leaves of `batch` share."""
+def batch_size_of(caller: str, batch: PyTree) -> int:
+    """The number of examples that all leaves of `batch` share."""
     shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(batch)]
     if shapes and all(shape and shape[0] == shapes[0][0] > 0 for shape in shapes):
         return shapes[0][0]
@@ -25,14 +25,16 @@ def count_rows(caller: str, batch: PyTree) -> int:
             continue
         if not getattr(leaf, "shape", ()):
             raise ValueError(
-                f'{caller}: the batch\'s leaf "{path}" is {leaf!r}, not an array with rows. '
+                f'{caller}: the batch\'s leaf "{path}" is {leaf!r}, not an array with examples. '
                 "Convert lists with np.asarray, and keep scalars out of the batch."
             )
         rows[leaf.shape[0]] = path
     if len(rows) > 1:
         counts = " but ".join(f'"{path}" has {count}' for count, path in rows.items())
-        raise ValueError(f"{caller}: the leaves differ in rows: {counts}. Put rows on axis 0.")
-    raise ValueError(f"{caller}: the batch has no rows.")
+        raise ValueError(
+            f"{caller}: the leaves differ in examples: {counts}. Put examples on axis 0."
+        )
+    raise ValueError(f"{caller}: the batch has no examples.")
 
 
 def check_divides(caller: str, rows: int, devices: int, microbatches: int) -> None:
@@ -42,7 +44,7 @@ def check_divides(caller: str, rows: int, devices: int, microbatches: int) -> No
         below = rows // parts * parts
         sizes = f"{below} or {below + parts}" if below else f"{parts}"
         raise ValueError(
-            f"{caller}: {rows} rows do not split into {devices} devices x {microbatches} "
+            f"{caller}: {rows} examples do not split into {devices} devices x {microbatches} "
             f"microbatches. Use {sizes}, or pad and pass weight_fn. "
             'If this is an epoch\'s last batch, give minibatches last="drop".'
         )
@@ -64,35 +66,35 @@ class Minibatches(Iterator[PyTree]):
         return self._left
 
 
-@checks.names_errors
+@checks.checked
 def minibatches(
     data: PyTree,
     batch_size: int,
     *,
-    seed: int = 0,
-    epochs: int | None = None,
-    steps: int | None = None,
+    seed: checks.Whole = 0,
+    epochs: checks.Whole | None = None,
+    steps: checks.Whole | None = None,
     shuffle: bool = True,
     replace: bool = False,
     last: Literal["keep", "drop"] = "keep",
-    start: int = 0,
-    process_index: int | None = None,
-    process_count: int | None = None,
+    start: checks.Whole = 0,
+    process_index: checks.Whole | None = None,
+    process_count: checks.Count | None = None,
 ) -> Minibatches:
-    """Iterate over arrays in memory, one batch of rows at a time.
+    """Iterate over arrays in memory, one batch of examples at a time.
 
     Each epoch has a shuffle of its own, which depends only on `seed` and the epoch's number. So
     ask for all epochs in one call, or pass a new seed to each call.
 
     Args:
-        data: An array, or a tree of arrays with the same number of rows.
-        batch_size: The rows in a batch, over all processes: from 1 to the whole set.
+        data: An array, or a tree of arrays with the same number of examples.
+        batch_size: The examples in a batch, over all processes: from 1 to the whole set.
         seed: Fixes the order.
         epochs: How many passes to make. One, if `steps` is not given either.
         steps: How many batches to give in all, over as many epochs as that takes.
-        shuffle: If False, rows come in their own order.
+        shuffle: If False, examples come in their own order.
         replace: Whether to draw each batch independently, with replacement. All are then full.
-        last: What becomes of the rows that do not fill an epoch's last batch. With "keep" they
+        last: What becomes of the examples that do not fill an epoch's last batch. With "keep" they
             form a short batch. With "drop" they sit out that epoch, so all batches have one shape.
         start: How many batches to pass over, such as `state.step` when resuming.
         process_index: Which share of each batch to give; by default this process's.
@@ -103,21 +105,19 @@ def minibatches(
         >>> [batch.tolist() for batch in gradtx.minibatches(np.arange(5), 2, shuffle=False)]
         [[0, 1], [2, 3], [4]]
     """
-    rows = count_rows("minibatches", data)
+    rows = batch_size_of("minibatches", data)
     index, shares = _share(process_index, process_count)
-    batch_size, seed = _checked_size(batch_size, shares), checks.count("seed", seed, 0)
-    shuffle, replace = checks.flag("shuffle", shuffle), checks.flag("replace", replace)
-    checks.one_of("last", last, ("keep", "drop"))
+    batch_size = _checked_size(batch_size, shares)
     checks.require(shuffle or not replace, "replace=True draws at random, so it needs shuffle.")
     checks.require(epochs is None or steps is None, "give epochs or steps, not both.")
     checks.require(
         replace or batch_size <= rows,
-        f"batch_size={batch_size} exceeds the {rows} rows of data. Use {rows} or less.",
+        f"batch_size={batch_size} exceeds the {rows} examples of data. Use {rows} or less.",
     )
     per_epoch = max(rows // batch_size, 1) if last == "drop" else -(-rows // batch_size)
     if steps is None:
-        steps = per_epoch * (1 if epochs is None else checks.count("epochs", epochs, 0))
-    numbers = range(checks.count("start", start, 0), checks.count("steps", steps, 0))
+        steps = per_epoch * (1 if epochs is None else epochs)
+    numbers = range(start, steps)
 
     def chosen_rows() -> Iterator[np.ndarray]:
         for epoch, group in itertools.groupby(numbers, lambda number: number // per_epoch):
@@ -132,28 +132,28 @@ def minibatches(
     return Minibatches(map(_taker(data, index, shares), chosen_rows()), len(numbers))
 
 
-@checks.names_errors
+@checks.checked
 def growing_minibatches(
     data: PyTree,
     batch_size: Callable[[int], int],
-    examples: int,
+    examples: checks.Whole,
     *,
-    seed: int = 0,
-    start: int = 0,
-    process_index: int | None = None,
-    process_count: int | None = None,
+    seed: checks.Whole = 0,
+    start: checks.Whole = 0,
+    process_index: checks.Whole | None = None,
+    process_count: checks.Count | None = None,
 ) -> Iterator[PyTree]:
     """Like `minibatches`, for a batch size that changes during the run.
 
-    The shuffled epochs form one stream, so every batch is full, and the order of the rows does not
-    depend on the sizes.
+    The shuffled epochs form one stream, so every batch is full, and the order of the examples does
+    not depend on the sizes.
 
     Args:
-        data: An array, or a tree of arrays with the same number of rows.
-        batch_size: Called before each batch with the rows given so far, and returns its size.
-        examples: It stops after the batch that reaches this many rows.
+        data: An array, or a tree of arrays with the same number of examples.
+        batch_size: Called before each batch with the examples given so far, and returns its size.
+        examples: It stops after the batch that reaches this many examples.
         seed: Fixes the order.
-        start: How many rows to pass over, when resuming.
+        start: How many examples to pass over, when resuming.
         process_index: As in `minibatches`.
         process_count: As in `minibatches`.
 
@@ -162,9 +162,7 @@ def growing_minibatches(
         >>> [len(batch) for batch in batches]
         [2, 2, 4, 4]
     """
-    rows = count_rows("growing_minibatches", data)
-    checks.function("batch_size", batch_size)
-    examples, seed = checks.count("examples", examples, 0), checks.count("seed", seed, 0)
+    rows = batch_size_of("growing_minibatches", data)
     index, shares = _share(process_index, process_count)
     order = functools.lru_cache(maxsize=1)(functools.partial(_shuffled, rows, seed))
 
@@ -176,7 +174,7 @@ def growing_minibatches(
             yield np.concatenate([order(n // rows)[max(seen - n, 0) : end - n] for n in firsts])
             seen = end
 
-    return map(_taker(data, index, shares), chosen_rows(checks.count("start", start, 0)))
+    return map(_taker(data, index, shares), chosen_rows(start))
 
 
 def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
@@ -190,7 +188,7 @@ def _checked_size(batch_size: int, shares: int) -> int:
 
 
 def _taker(data: PyTree, index: int, shares: int) -> Callable[[np.ndarray], PyTree]:
-    """A function from a batch's row numbers to this process's share of it."""
+    """A function from a batch's example numbers to this process's share of it."""
     # Host arrays index faster, and a pandas column would otherwise be read by label.
     arrays = jax.tree.map(np.asarray, data)
 
@@ -202,9 +200,8 @@ def _taker(data: PyTree, index: int, shares: int) -> Callable[[np.ndarray], PyTr
 
 
 def _share(index: int | None, count: int | None) -> tuple[int, int]:
-    count = jax.process_count() if count is None else checks.count("process_count", count)
+    count = jax.process_count() if count is None else count
     if index is None:
         index = jax.process_index() if count > 1 else 0
-    index = checks.count("process_index", index, 0)
     checks.require(index < count, f"process_index={index} must be below process_count={count}.")
     return index, count

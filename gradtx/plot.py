@@ -38,8 +38,10 @@ def _name_lines(ax: Any, lines: list[Any], names: Mapping[str, Any]) -> None:
             text.set_parse_math(False)
 
 
-@checks.names_errors
-def schedules(schedule: Schedule | Mapping[str, Schedule], steps: int, ax: Any = None) -> Any:
+@checks.checked
+def schedules(
+    schedule: Schedule | Mapping[str, Schedule], steps: checks.Count, ax: Any = None
+) -> Any:
     """Draw a schedule, or a dict of them by name, from step 0 to `steps`.
 
     Examples:
@@ -47,7 +49,7 @@ def schedules(schedule: Schedule | Mapping[str, Schedule], steps: int, ax: Any =
         >>> ax.lines[0].get_ydata().tolist()
         [1.0, 0.75, 0.5, 0.25, 0.0]
     """
-    places = np.unique(np.linspace(0, checks.count("steps", steps), _MOST_POINTS).round())
+    places = np.unique(np.linspace(0, steps, _MOST_POINTS).round())
     ax, lines = _axes(ax), []
     for each in _by_name(schedule).values():
         checks.function("schedule", each)
@@ -70,7 +72,11 @@ def layer_ratios(report: LayerReport, ax: Any = None) -> Any:
     colours = ["tab:red" if row["limiting"] else "tab:blue" for row in report]
     ax.scatter(ratios, range(len(report)), c=colours, zorder=2)
     ax.set_yticks(range(len(report)), [row["name"] for row in report], parse_math=False)
-    ax.set(xscale="log", xlabel="‖w‖ / ‖g‖ (red limits the rate)", ylim=(len(report) - 0.5, -0.6))
+    ax.set(
+        xscale="log",
+        xlabel="‖w‖ / ‖g‖ (red limits the learning rate)",
+        ylim=(len(report) - 0.5, -0.6),
+    )
     ax.grid(axis="y", alpha=0.3)
     return ax
 

@@ -51,7 +51,7 @@ class _Trial:
         return self.run(self.jitted, self.gradients())
 
     def assert_close(self, actual: PyTree, expected: PyTree) -> None:
-        """Compare relative to each leaf's size, so that a tiny rate hides no difference."""
+        """Compare relative to each leaf's size, so that tiny updates hide no difference."""
         chex.assert_trees_all_equal_shapes(actual, expected)
         leaves = [jax.tree.leaves(widen_tree(tree)) for tree in (actual, expected)]
         for ours, theirs in zip(*leaves, strict=True):
@@ -211,7 +211,7 @@ CHECKS: dict[str, Callable[[_Trial], None]] = {
 }
 
 
-@checks.names_errors
+@checks.checked
 def check_transform(
     tx: AnyTransform, params: PyTree = None, *, omit: Collection[str] = (), tolerance: float = 1e-4
 ) -> None:

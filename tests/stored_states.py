@@ -14,6 +14,7 @@ import numpy as np
 import gradtx
 from gradtx.checkpoint.store import FORMAT_VERSION
 from tests.catalogue import NOISE, with_keywords
+from tests.trees import random_tree
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RATE = gradtx.linear_schedule(0.1, 0.01, 10)
@@ -73,6 +74,22 @@ def trainer():
         return loss_fn(params, rows), {"seen": model_state["seen"] + rows.mean()}
 
     return gradtx.data_parallel(with_state, OPTIMIZERS["lamb"])
+
+
+def frozen_trainer():
+    tx = gradtx.chain(gradtx.adam(0.1), gradtx.freeze("bias"))
+    return gradtx.data_parallel(lambda p, x, model_state, key: (loss_fn(p, x), model_state), tx)
+
+
+def attention_run(tx, steps, start=None):
+    """Flax's attention has biases of rank 2, which format 1's Muon took for matrices."""
+    shapes = {"query": {"kernel": (6, 2, 3), "bias": (2, 3)}, "out": {"kernel": (2, 3, 6)}}
+    params = random_tree(0, shapes)
+    params, state = start or (params, tx.init(params))
+    for _ in range(steps):
+        updates, state = jax.jit(tx.update)(jax.tree.map(jnp.sin, params), state, params)
+        params = gradtx.apply_updates(params, updates)
+    return params, state
 
 
 def training_run(dp, steps, state=None):

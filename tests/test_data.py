@@ -56,13 +56,13 @@ def test_processes_share_one_shuffle():
     ("data", "arguments", "message"),
     [
         (ROWS, {"batch_size": 0}, "batch_size must be a whole number"),
-        (ROWS, {"batch_size": 11}, "exceeds the 10 rows"),
+        (ROWS, {"batch_size": 11}, "exceeds the 10 examples"),
         (ROWS, {"batch_size": 2, "last": "pad"}, "'keep' or 'drop'"),
         (ROWS, {"batch_size": 2, "epochs": 1, "steps": 1}, "not both"),
         (ROWS, {"batch_size": 3, "process_count": 2}, "split into 2 processes"),
         ({"x": ROWS, "y": ROWS[1:]}, {"batch_size": 2}, '"x" has 10 but "y" has 9'),
         ([1, 2, 3], {"batch_size": 2}, "np.asarray"),
-        (ROWS[:0], {"batch_size": 1}, "no rows"),
+        (ROWS[:0], {"batch_size": 1}, "no examples"),
     ],
 )
 def test_bad_input_is_refused_before_the_first_batch(data, arguments, message):

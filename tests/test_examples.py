@@ -82,7 +82,7 @@ def test_the_probes_suggestion_beats_the_unscaled_rate(monkeypatch):
     (output,) = launch("examples.probe", ["--epochs", 15])
     scores = dict(re.findall(r"^(.{12}) batch.* accuracy ([\d.]+)%", output, re.MULTILINE))
     assert float(scores["suggested   "]) > max(90, float(scores["same rate   "]))
-    assert "limits the rate" in output
+    assert "limits the learning rate" in output
 
 
 def test_text_becomes_padded_rows_that_keep_every_byte(tmp_path):

@@ -69,6 +69,10 @@ BROKEN = [
     ("storable", stateful(np.zeros(0, np.float32), lambda g, s: (g, s))),
     ("storable", stateful({1: ZERO}, lambda g, s: (g, s))),
     ("sharded", optax.lamb(1e-9)),
+    (
+        "sharded",
+        gradtx.per_leaf(lambda g, leaf: (g - g.mean(-1, keepdims=True), {}), mask="*kernel"),
+    ),
     ("sharded", gradtx.per_leaf(lambda g, leaf: (g / jnp.linalg.norm(g), {}))),
 ]
 

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 PyTree: TypeAlias = Any
-Scalar: TypeAlias = float | np.number | jax.Array
+Scalar: TypeAlias = float | np.floating | np.integer | jax.Array
 Schedule: TypeAlias = Callable[[Any], Any]
 ScalarOrSchedule: TypeAlias = Scalar | Schedule
 

@@ -5,14 +5,18 @@ Traced values pass unchecked, because `optax.inject_hyperparams` builds transfor
 
 import contextlib
 import contextvars
+import functools
+import inspect
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ParamSpec, TypeVar
+from types import NoneType
+from typing import Annotated, Any, Literal, ParamSpec, TypeAlias, TypeVar, get_args, get_origin
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.base import Scalar, ScalarOrSchedule
 from gradtx.base.dtypes import is_low_precision, widen
 
 _P = ParamSpec("_P")
@@ -22,7 +26,7 @@ _caller: contextvars.ContextVar[str | None] = contextvars.ContextVar("caller", d
 
 @contextlib.contextmanager
 def blaming(name: str) -> Iterator[None]:
-    """Make checks blame `name`, which the user called, and not the pieces that it builds."""
+    """Make checks blame `name`, which the user called, and not the parts that it builds."""
     token = _caller.set(_caller.get() or name)
     try:
         yield
@@ -30,9 +34,35 @@ def blaming(name: str) -> Iterator[None]:
         _caller.reset(token)
 
 
-def names_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Make checks inside `function` blame it."""
-    return blaming(function.__name__)(function)
+def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Check the arguments as their annotations say, and blame `function` for all checks inside."""
+    signature = inspect.signature(function)
+    wanted = {name: _check_for(each.annotation) for name, each in signature.parameters.items()}
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> _R:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{function.__name__}: {error}") from None
+        with blaming(function.__name__):
+            for name, value in bound.arguments.items():
+                if check := wanted[name]:
+                    bound.arguments[name] = check(name, value)
+            return function(*bound.args, **bound.kwargs)
+
+    return call
+
+
+def _check_for(annotation: Any) -> Callable[[str, Any], Any] | None:
+    origin, members = get_origin(annotation), get_args(annotation)
+    if members[1:] == (NoneType,) and (check := _check_for(members[0])):
+        return lambda name, value: None if value is None else check(name, value)
+    if origin is Literal:
+        return functools.partial(one_of, options=members)
+    if origin is Annotated:
+        return members[1]
+    return flag if annotation is bool else function if origin is Callable else None
 
 
 def caller() -> str:
@@ -121,13 +151,15 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def one_of(name: str, value: Any, options: Collection[str]) -> None:
+def one_of(name: str, value: Any, options: Collection[str]) -> Any:
     require(value in options, f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")
+    return value
 
 
-def function(name: str, value: Any) -> None:
+def function(name: str, value: Any) -> Any:
     if not callable(value):
         raise TypeError(f"{caller()}: {name} must be a function, not {value!r}.")
+    return value
 
 
 def broadcast(name: str, value: Any, check: Callable[[str, Any], Any]) -> Any:
@@ -162,3 +194,15 @@ def storage_dtype(name: str, value: Any) -> np.dtype | None:
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise problem
     return dtype
+
+
+Finite: TypeAlias = Annotated[Scalar, finite]
+NonNegative: TypeAlias = Annotated[Scalar, non_negative]
+Positive: TypeAlias = Annotated[Scalar, positive]
+Limit: TypeAlias = Annotated[Scalar, limit]
+Fraction: TypeAlias = Annotated[Scalar, fraction]
+Decay: TypeAlias = Annotated[Scalar, decay]
+Rate: TypeAlias = Annotated[ScalarOrSchedule, rate]
+Count: TypeAlias = Annotated[int, count]
+Whole: TypeAlias = Annotated[int, functools.partial(count, minimum=0)]
+StorageDtype: TypeAlias = Annotated[Any, storage_dtype]

@@ -40,7 +40,7 @@ def widen(value: Any) -> jax.Array:
 
 
 def widen_tree(tree: Any) -> Any:
-    """`tree` with its narrow leaves in float32, and all others as they are."""
+    """`tree` with its low-precision leaves in float32, and all others as they are."""
     return jax.tree.map(lambda leaf: widen(leaf) if is_low_precision(leaf) else leaf, tree)
 
 

@@ -1,4 +1,4 @@
-"""Small numerical pieces that several algorithms share."""
+"""Small numerical functions that several algorithms share."""
 
 import jax
 import jax.numpy as jnp

@@ -176,14 +176,14 @@ def _like(template: Any, value: Any) -> jax.Array:
     return jnp.asarray(np.asarray(copy)) if copy.committed else copy
 
 
-@checks.names_errors
+@checks.checked
 def adopt_state(
     new_state: PyTree,
     old_state: PyTree,
     *,
     drop: str | Collection[str] = (),
-    step: int | None = None,
-    examples: int | None = None,
+    step: checks.Whole | None = None,
+    examples: checks.Whole | None = None,
 ) -> PyTree:
     """`new_state`, with the moments and step counts of `old_state`.
 
@@ -208,7 +208,6 @@ def adopt_state(
         0.75
     """
     globs = [drop] if isinstance(drop, str) else list(drop)
-    step = None if step is None else checks.count("step", step, 0)
     if instances(new_state, AccumulateState):
         old_state = _converted(old_state, new_state, optax.MultiStepsState, as_accumulate)
     old_state = _converted(old_state, new_state, optax.FactoredState, as_factored)
@@ -224,7 +223,7 @@ def adopt_state(
     values |= {entry[:2]: count for entry, count in _counts(new, old, pairs, step)}
     for entry in (e for e in new if e.role == "examples"):
         if examples is not None:
-            values[entry[:2]] = float(checks.count("examples", examples, 0))
+            values[entry[:2]] = float(examples)
         checks.require(
             entry[:2] in values,
             "the old state counts no examples, so count_examples would start again. "

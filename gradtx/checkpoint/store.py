@@ -67,8 +67,8 @@ def _checksums(arrays: dict[str, Any]) -> dict[str, int]:
     }
 
 
-@checks.names_errors
-def save(directory: str | os.PathLike[str], state: PyTree, *, keep: int | None = 2) -> int:
+@checks.checked
+def save(directory: str | os.PathLike[str], state: PyTree, *, keep: checks.Count | None = 2) -> int:
     """Add a checkpoint to `directory`, and return its number.
 
     The checkpoint appears whole or not at all, and older ones are removed only after that. With
@@ -86,7 +86,6 @@ def save(directory: str | os.PathLike[str], state: PyTree, *, keep: int | None =
         [1.0, 1.0]
     """
     ocp = _orbax()
-    keep = None if keep is None else checks.count("keep", keep)
     leaves = {keys: _raw(leaf) for keys, leaf in _arrays_of(FlatTree(state)).items()}
     stored = {
         str(position): leaf if _is_placed(leaf) else np.asarray(leaf)
@@ -113,12 +112,12 @@ def save(directory: str | os.PathLike[str], state: PyTree, *, keep: int | None =
     return number
 
 
-@checks.names_errors
+@checks.checked
 def restore(
     directory: str | os.PathLike[str],
     target: PyTree,
     *,
-    number: int | None = None,
+    number: checks.Count | None = None,
     missing_ok: bool = False,
 ) -> PyTree:
     """Read the latest checkpoint into the structure and shardings of `target`.
@@ -146,7 +145,7 @@ def restore(
         )
     if not folders and missing_ok:
         return target
-    number = max(folders, default=None) if number is None else checks.count("number", number)
+    number = max(folders, default=None) if number is None else number
     if number not in folders:
         raise FileNotFoundError(
             f"restore: {location} has the checkpoints {sorted(folders)}, and no number {number}."

@@ -78,13 +78,13 @@ def _add(total: jax.Array, grad: jax.Array, weight: jax.Array) -> jax.Array:
     return total + weighted(grad, weight).astype(total.dtype)
 
 
-@checks.names_errors
+@checks.checked
 def accumulate(tx: AnyTransform, every: int | Callable[[jax.Array], Any]) -> Transform:
     """Run `tx` once in `every` calls, on the mean of their gradients. Other calls update nothing.
 
-    Schedules inside `tx` count real updates. If the calls differ in size, pass each one's rows or
-    tokens as `update(..., weight=n)`; a call of weight 0 adds nothing. Where the whole batch is at
-    hand, `value_and_grad(microbatches=...)` is faster: it reduces over devices only once.
+    Schedules inside `tx` count real updates. If the calls differ in size, pass each one's examples
+    or tokens as `update(..., weight=n)`; a call of weight 0 adds nothing. Where the whole batch is
+    at hand, `value_and_grad(microbatches=...)` is faster: it reduces over devices only once.
 
     Args:
         tx: Any transform.

@@ -1,7 +1,7 @@
 """Leaving out steps whose gradient would do lasting harm."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -44,12 +44,12 @@ def no_skips() -> SkipCountState:
     return SkipCountState(zero_count(), zero_count(), zero_count(), jnp.zeros((), jnp.float32))
 
 
-def checked_spike_factor(spike_factor: Scalar | None) -> Scalar | None:
-    if spike_factor is None:
-        return None
-    spike_factor = checks.positive("spike_factor", spike_factor)
-    checks.require(spike_factor > 1, f"spike_factor must be above 1, not {spike_factor}.")
-    return spike_factor
+def _spike_factor(name: str, value: Any) -> Scalar:
+    checks.require(checks.positive(name, value) > 1, f"{name} must be above 1, not {value}.")
+    return value
+
+
+SpikeFactor: TypeAlias = Annotated[Scalar, _spike_factor]
 
 
 def judge(
@@ -92,7 +92,7 @@ class _SkipNonfinite(Wrapper):
         judged = [grads[index] for index in trained.active]
         norm = norm_of_leaves(judged, trained.mesh_axes(), may_overflow=True)
         if mapped := jax.sharding.get_abstract_mesh().manual_axes:
-            # Devices may hold different pieces of the gradient, and must all decide alike.
+            # Devices may hold different shards of the gradient, and must all decide alike.
             norm = jax.lax.stop_gradient(jnp.where(jnp.isnan(norm), jnp.inf, norm))
             norm = jax.lax.pmax(as_varying(norm, mapped), mapped)
         good, skips = judge(state.skips, norm, self.spike_factor)
@@ -100,13 +100,13 @@ class _SkipNonfinite(Wrapper):
         return lambda: SkipState(skips, inner)
 
 
-@checks.names_errors
-def skip_nonfinite(tx: AnyTransform, *, spike_factor: Scalar | None = None) -> Transform:
+@checks.checked
+def skip_nonfinite(tx: AnyTransform, *, spike_factor: SpikeFactor | None = None) -> Transform:
     """Skip each step whose gradient is NaN, infinite or too large to square.
 
     A skipped step gives zero updates and leaves the state of `tx` as it was, however many come in
-    a row. `metrics` reports `skipped` and `skipped_in_a_row`. Inside `pmap` or `shard_map`, all
-    devices skip if one does. `data_parallel` does this by itself.
+    an example. `metrics` reports `skipped` and `skipped_in_a_row`. Inside `pmap` or `shard_map`,
+    all devices skip if one does. `data_parallel` does this by itself.
 
     Args:
         tx: Any transform.
@@ -119,4 +119,4 @@ def skip_nonfinite(tx: AnyTransform, *, spike_factor: Scalar | None = None) -> T
         >>> float(updates), int(gradtx.metrics(state)["skipped"])
         (0.0, 1)
     """
-    return as_transform(_SkipNonfinite(as_stage("tx", tx), checked_spike_factor(spike_factor)))
+    return as_transform(_SkipNonfinite(as_stage("tx", tx), spike_factor))

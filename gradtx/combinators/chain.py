@@ -64,7 +64,7 @@ class _Chain(Stage):
         return lambda: tuple(new_state() for new_state in pending)
 
 
-@checks.names_errors
+@checks.checked
 def chain(*args: AnyTransform) -> Transform:
     """Apply transforms one after another. They may be gradtx's or Optax's.
 
@@ -80,7 +80,7 @@ def chain(*args: AnyTransform) -> Transform:
     return as_transform(_Chain(tuple(stages)))
 
 
-@checks.names_errors
+@checks.checked
 def freeze(mask: Choice, *, stacked: Choice = None, axes: AxesByGlob = None) -> Transform:
     """Keep the chosen leaves as they are.
 

@@ -48,7 +48,7 @@ class _CountExamples(Wrapper):
         if weight is None:
             raise TypeError(
                 "count_examples: needs the size of each batch. Call update(..., weight=n) with "
-                "its rows or tokens over all devices, as data_parallel does."
+                "its examples or tokens over all devices, as data_parallel does."
             )
         pending = self.build(state.examples).run(flow, scope, state.inner_state)
         added = weight - state.excess
@@ -56,11 +56,11 @@ class _CountExamples(Wrapper):
         return lambda: CountExamplesState(examples, examples - state.examples - added, pending())
 
 
-@checks.names_errors
+@checks.checked
 def count_examples(build: Callable[[jax.Array], AnyTransform]) -> Transform:
     """Set any hyperparameter by the examples or tokens seen, so that it survives a change of batch.
 
-    `update` takes the batch's size as the keyword `weight`. `data_parallel` passes the rows, or
+    `update` takes the batch's size as the keyword `weight`. `data_parallel` passes the examples, or
     the tokens if its `weight_fn` counts those. `metrics` reports the total as `examples`.
 
     Args:
@@ -74,7 +74,6 @@ def count_examples(build: Callable[[jax.Array], AnyTransform]) -> Transform:
         >>> float(tx.update(1.0, state, weight=500)[0])
         -0.75
     """
-    checks.function("build", build)
 
     def stage_at(examples: jax.Array) -> Stage:
         return as_stage("the result of build", build(examples))

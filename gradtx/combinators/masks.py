@@ -58,7 +58,7 @@ class _Masked(Wrapper):
         return lambda: MaskedState(pending())
 
 
-@checks.names_errors
+@checks.checked
 def masked(
     inner: AnyTransform,
     mask: Choice,
@@ -83,8 +83,9 @@ def masked(
         {'base': {'w': 1.0}, 'head': {'w': 10.0}}
     """
     stage, chosen = as_stage("inner", inner), Selection("mask", mask, AxisSpec.of(stacked, axes))
-    mask_keywords = checks.flag("mask_compatible_extra_args", mask_compatible_extra_args)
-    return as_transform(_Masked(stage, lambda scope: scope.chosen(chosen), mask_keywords))
+    return as_transform(
+        _Masked(stage, lambda scope: scope.chosen(chosen), mask_compatible_extra_args)
+    )
 
 
 @dataclasses.dataclass
@@ -147,7 +148,7 @@ def _labels(given: Any, scope: Scope) -> dict[int, Hashable]:
     return {index: labels[index] for index in scope.active}
 
 
-@checks.names_errors
+@checks.checked
 def partition(
     transforms: Mapping[Any, AnyTransform],
     param_labels: Any,
@@ -173,5 +174,6 @@ def partition(
     if not isinstance(transforms, Mapping):
         raise TypeError(f"partition: transforms must be a dict by label, not {transforms!r}.")
     stages = {label: as_stage(f"transforms[{label!r}]", tx) for label, tx in transforms.items()}
-    mask_keywords = checks.flag("mask_compatible_extra_args", mask_compatible_extra_args)
-    return as_transform(Partition(stages, partial(_labels, param_labels), mask_keywords))
+    return as_transform(
+        Partition(stages, partial(_labels, param_labels), mask_compatible_extra_args)
+    )

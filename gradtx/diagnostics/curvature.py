@@ -1,4 +1,4 @@
-"""The loss's top curvature, and the rates that it allows."""
+"""The loss's top curvature, and the learning rates that it allows."""
 
 import math
 from collections.abc import Callable
@@ -47,7 +47,7 @@ def _lanczos_step(gradient: Callable[[Weights, PyTree], Weights]) -> Callable[..
     return step
 
 
-@checks.names_errors
+@checks.checked
 def sharpness(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -57,9 +57,9 @@ def sharpness(
     weight_fn: Callable[[PyTree], Any] | None = None,
     mesh: Mesh | None = None,
     axis_name: Any = "data",
-    tolerance: float = 1e-3,
-    max_iterations: int = 200,
-    seed: int = 0,
+    tolerance: checks.Positive = 1e-3,
+    max_iterations: checks.Count = 200,
+    seed: checks.Whole = 0,
 ) -> float:
     """The largest eigenvalue of the loss's Hessian, even if a negative one is larger in size.
 
@@ -67,12 +67,12 @@ def sharpness(
     and one microbatch's activations. Call it outside `jit`.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss of the rows that it is given.
-        params: The parameters. Narrow ones are widened to float32.
-        batch: The rows.
-        microbatches: Into how many parts each device cuts its rows, to save memory.
+        loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given.
+        params: The parameters. Low-precision ones are widened to float32.
+        batch: The examples.
+        microbatches: Into how many parts each device cuts its examples, to save memory.
         weight_fn: What the loss is a mean over, as in `value_and_grad`.
-        mesh: The devices over which to split the rows. By default they stay where they are.
+        mesh: The devices over which to split the examples. By default they stay where they are.
         axis_name: The mesh's data axis, or a tuple of them.
         tolerance: It stops when the result is this close to an eigenvalue, relative to its size.
         max_iterations: It raises an ArithmeticError if that takes more products than this.
@@ -83,9 +83,6 @@ def sharpness(
         >>> round(gradtx.sharpness(loss_fn, jnp.ones(2), np.ones(4)), 3)
         2.0
     """
-    tolerance = checks.positive("tolerance", tolerance)
-    max_iterations = checks.count("max_iterations", max_iterations)
-    seed = checks.count("seed", seed, 0)
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
     measure = landscape.value_and_grad(microbatches)
     step = landscape.compiled(_lanczos_step(lambda *at: [g.conj() for g in measure(*at)[1]]))
@@ -113,13 +110,13 @@ def sharpness(
     )
 
 
-@checks.names_errors
+@checks.checked
 def max_stable_learning_rate(
-    sharpness: float,
-    momentum: float = 0.0,
+    sharpness: checks.Positive,
+    momentum: checks.Decay = 0.0,
     form: Literal["heavy_ball", "nesterov", "averaged"] = "heavy_ball",
 ) -> float:
-    """The rate above which gradient descent diverges on a quadratic with top curvature `L`.
+    """The learning rate above which gradient descent diverges on a quadratic of curvature `L`.
 
     | `form` | Optimizer | Limit on `ηL` |
     |---|---|---|
@@ -138,7 +135,5 @@ def max_stable_learning_rate(
         >>> gradtx.max_stable_learning_rate(10.0, momentum=0.5)
         0.3
     """
-    sharpness, beta = checks.positive("sharpness", sharpness), checks.decay("momentum", momentum)
-    divisors = {"heavy_ball": 1, "nesterov": 1 + 2 * beta, "averaged": 1 - beta}
-    checks.one_of("form", form, divisors)
-    return 2 * (1 + beta) / divisors[form] / sharpness
+    divisors = {"heavy_ball": 1, "nesterov": 1 + 2 * momentum, "averaged": 1 - momentum}
+    return float(2 * (1 + momentum) / divisors[form] / sharpness)

@@ -25,7 +25,7 @@ class LayerReport(list[dict[str, Any]]):
 
     @property
     def limiting(self) -> dict[str, Any] | None:
-        """The row of the layer that limits the rate, or None if none has a ratio."""
+        """The row of the layer that limits the learning rate, or None if none has a ratio."""
         return next((row for row in self if row["limiting"]), None)
 
     def _cells(self) -> list[list[str]]:
@@ -33,7 +33,7 @@ class LayerReport(list[dict[str, Any]]):
             [
                 row["name"] if row["name"].isprintable() else repr(row["name"]),
                 *(f"{row[key]:.3g}" for key in ("weight_norm", "grad_norm", "ratio")),
-                "← limits the rate" if row["limiting"] else "",
+                "← limits the learning rate" if row["limiting"] else "",
             ]
             for row in self
         ]
@@ -79,7 +79,7 @@ def _row(path: str, layer: tuple[int, ...], weight_norm: float, grad_norm: float
     }
 
 
-@checks.names_errors
+@checks.checked
 def layer_report(
     params: PyTree,
     grads: PyTree,
@@ -90,8 +90,9 @@ def layer_report(
 ) -> LayerReport:
     """Each layer's `‖w‖`, `‖g‖` and their ratio. Call it outside `jit`.
 
-    An SGD step at the rate `‖w‖/‖g‖` is as large as the layer, so the least ratio limits the rate.
-    A layer with a norm of 0 is never marked as that one. One that is not finite always is.
+    An SGD step at the learning rate `‖w‖/‖g‖` is as large as the layer, so the least ratio limits
+    the learning rate. A layer with a norm of 0 is never marked as that one. One that is not finite
+    always is.
 
     Args:
         params: The parameters.
@@ -104,7 +105,7 @@ def layer_report(
     Examples:
         >>> gradtx.layer_report({"a": 3.0, "b": 8.0}, {"a": 2.0, "b": 0.5})
         layer  ‖w‖  ‖g‖  ‖w‖/‖g‖
-        a        3    2      1.5  ← limits the rate
+        a        3    2      1.5  ← limits the learning rate
         b        8  0.5       16
     """
     checks.require(params is not None, "params is None. Call layer_report(params, grads).")
@@ -112,13 +113,7 @@ def layer_report(
         not checks.is_traced(*jax.tree.leaves((params, grads))),
         "it cannot run under jit. Return the gradient from the jitted function, and call it there.",
     )
-    tx = per_leaf(
-        _measure,
-        exclude=exclude,
-        stacked=stacked,
-        axes=axes,
-        record="norms",
-    )
+    tx = per_leaf(_measure, exclude=exclude, stacked=stacked, axes=axes, record="norms")
     of_grads, of_weights = (tx.update(x, _Norms({}), params)[1].norms for x in (grads, params))
     report = LayerReport()
     for path, norms in of_grads.items():

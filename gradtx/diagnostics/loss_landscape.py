@@ -14,19 +14,19 @@ from gradtx.diagnostics.probe import Landscape, Weights, random_like
 from gradtx.tree.paths import leaf_paths
 
 
-@checks.names_errors
+@checks.checked
 def keskar_sharpness(
     loss_fn: Callable[..., Any],
     params: PyTree,
     batch: PyTree,
     *,
-    epsilon: float = 5e-4,
-    iterations: int = 10,
+    epsilon: checks.Positive = 5e-4,
+    iterations: checks.Count = 10,
     microbatches: int = 1,
     weight_fn: Callable[[PyTree], Any] | None = None,
     mesh: Mesh | None = None,
     axis_name: Any = "data",
-    seed: int = 0,
+    seed: checks.Whole = 0,
 ) -> float:
     """Keskar's measure: `100·(max f(w + z) − f(w)) / (1 + f(w))` over `|zᵢ| ≤ ε(|wᵢ| + 1)`.
 
@@ -43,8 +43,6 @@ def keskar_sharpness(
         >>> round(gradtx.keskar_sharpness(loss_fn, 1.0, np.ones(4), epsilon=0.1), 3)
         4.0
     """
-    epsilon, seed = checks.positive("epsilon", epsilon), checks.count("seed", seed, 0)
-    iterations = checks.count("iterations", iterations)
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
     checks.require(not any(map(jnp.iscomplexobj, landscape.weights)), "params must be real.")
     measure = landscape.value_and_grad(microbatches)
@@ -83,7 +81,7 @@ class LossSlice(NamedTuple):
     losses: np.ndarray
 
 
-@checks.names_errors
+@checks.checked
 def loss_slice(
     loss_fn: Callable[..., Any],
     start: PyTree,

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from gradtx.base import PyTree, checks
-from gradtx.data import count_rows
+from gradtx.data import batch_size_of
 from gradtx.diagnostics.probe import Landscape, Weights
 from gradtx.optimizers.gradient_noise import GradientNoise
 from gradtx.tree.norms import global_norm
 
 
-@checks.names_errors
+@checks.checked
 def gradient_noise(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -25,20 +25,21 @@ def gradient_noise(
     mesh: Mesh | None = None,
     axis_name: Any = "data",
 ) -> GradientNoise:
-    """The variance of one row's gradient, the true gradient's square, and their ratio.
+    """The variance of one example's gradient, the true gradient's square, and their ratio.
 
-    From `n` parts with `bᵢ` rows and gradients `gᵢ`, whose mean over all `B` rows is `ḡ`:
+    From `n` parts with `bᵢ` examples and gradients `gᵢ`, whose mean over all `B` examples is `ḡ`:
     `variance = (Σbᵢ‖gᵢ‖² − B‖ḡ‖²) / (n − 1)` and `signal = ‖ḡ‖² − variance / B`. It holds one
     part's gradient at a time. Use a batch several times as large as the noise scale.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss of the rows that it is given.
+        loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given.
         params: The parameters.
-        batch: Rows drawn at random from the training data.
-        microbatches: Into how many parts each device cuts its rows; by default one for each row.
-            Fewer are faster, and a loss that uses batch statistics needs several rows in each.
+        batch: Examples drawn at random from the training data.
+        microbatches: Into how many parts each device cuts its examples; by default one for each
+            example. Fewer are faster, and a loss that uses batch statistics needs several examples
+            in each.
         weight_fn: What the loss is a mean over, as in `value_and_grad`.
-        mesh: The devices over which to split the rows. By default they stay where they are.
+        mesh: The devices over which to split the examples. By default they stay where they are.
         axis_name: The mesh's data axis, or a tuple of them.
 
     Examples:
@@ -47,20 +48,20 @@ def gradient_noise(
         (0.5, 2.0, 0.25)
     """
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
-    rows = count_rows("gradient_noise", landscape.batch)
-    checks.require(rows > 1, "one row has no variance. Pass a batch of at least two.")
+    rows = batch_size_of("gradient_noise", landscape.batch)
+    checks.require(rows > 1, "one example has no variance. Pass a batch of at least two.")
     own_rows = rows // landscape.devices
     parts = own_rows if microbatches is None else microbatches
     _, grads, noise = landscape.compiled(landscape.value_and_grad(parts, noise=True))()
     if microbatches is None and not checks.is_traced(noise.signal):
-        _refuse_mixed_rows(landscape, own_rows, grads, noise)
+        _refuse_mixed_examples(landscape, own_rows, grads, noise)
     return noise
 
 
-def _refuse_mixed_rows(
+def _refuse_mixed_examples(
     landscape: Landscape, rows: int, grads: Weights, noise: GradientNoise
 ) -> None:
-    """Unless the loss mixes rows, taking them a few at a time gives the same gradient."""
+    """Unless the loss mixes examples, taking them a few at a time gives the same gradient."""
     few = next((few for few in range(2, 9) if rows % few == 0), 1)
     measure = landscape.value_and_grad(rows // few)
 
@@ -71,6 +72,6 @@ def _refuse_mixed_rows(
     size = abs(noise.signal) + noise.variance / noise.batch_size
     checks.require(
         not gap(grads) ** 2 > 0.01 * size,
-        "a row's gradient depends on the rows beside it, as with BatchNorm or dropout. "
-        "Pass microbatches, so that each part has as many rows as in training.",
+        "an example's gradient depends on the examples beside it, as with BatchNorm or dropout. "
+        "Pass microbatches, so that each part has as many examples as in training.",
     )

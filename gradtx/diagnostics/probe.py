@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import widen, widen_tree
-from gradtx.data import count_rows
+from gradtx.data import batch_size_of
 from gradtx.precision.loss_scaling import uses_float16
 from gradtx.sharding.mesh import data_axes, size_of
 from gradtx.train.global_batch import Feeder, put
@@ -34,10 +34,9 @@ class Landscape:
         axis_name: Any,
     ) -> None:
         self._name = checks.caller()
-        checks.function("loss_fn", loss_fn)
         refuse_settings(self._name, params)
         refuse_model_state(self._name, params, "bind it in loss_fn")
-        count_rows(self._name, batch)
+        batch_size_of(self._name, batch)
         self._loss_fn, self._params, self._weight_fn = loss_fn, params, weight_fn
         self._axes = () if mesh is None else data_axes(mesh, axis_name)
         self.devices = 1 if mesh is None else size_of(self._axes, mesh.shape)

@@ -16,7 +16,7 @@ from gradtx.optimizers.rmsprop import rmsprop
 from gradtx.optimizers.sgd import nesterov, sgd
 from gradtx.optimizers.trust_ratio import lamb, lars
 
-# The power of the batch's growth by which each rule multiplies the rate.
+# The power of the batch's growth by which each rule multiplies the learning rate.
 RATE_POWERS = {"linear": 1.0, "sqrt": 0.5, "sde": 0.5}
 
 _DECAY_OF_RATE = {"learning_rate": "weight_decay", "adam_learning_rate": "adam_weight_decay"}
@@ -34,14 +34,14 @@ _KEYS = set(_STEPS).union(
 )
 
 
-@checks.names_errors
+@checks.checked
 def rescale(
     settings: Mapping[str, Any],
-    from_batch: float,
-    to_batch: float,
+    from_batch: checks.Positive,
+    to_batch: checks.Positive,
     rule: Literal["linear", "sqrt", "sde"] = "sqrt",
     *,
-    max_learning_rate: float | None = None,
+    max_learning_rate: checks.Limit | None = None,
     keep_warmup_steps: bool = False,
     layerwise: bool = False,
 ) -> dict[str, Any]:
@@ -53,9 +53,10 @@ def rescale(
     | `"sqrt"` | Adam, Muon | `√κ·η` | `√κ·λ` | same | same | `/κ` |
     | `"sde"` | Adam, RMSProp | `√κ·η` | `√κ·λ` | `β^κ` | `ε/√κ` | `/κ` |
 
-    `λ` keeps the decay for each example, `ηλ/B`, as it was, also when the rate is capped. It raises
-    a ValueError rather than return settings that cannot train. An `ε` under the root, as RMSProp's
-    is by default, is divided by `κ`. Only what you list is scaled, so list the defaults too.
+    `λ` keeps the decay for each example, `ηλ/B`, as it was, also when the learning rate is capped.
+    It raises a ValueError rather than return settings that cannot train. An `ε` under the root, as
+    RMSProp's is by default, is divided by `κ`. Only what you list is scaled, so list the defaults
+    too.
 
     Args:
         settings: Any of the optimizers' arguments, as numbers and not schedules, and
@@ -63,7 +64,8 @@ def rescale(
         from_batch: The batch size for which they were tuned.
         to_batch: The new one.
         rule: How to scale.
-        max_learning_rate: A cap on the new rate, such as half of `max_stable_learning_rate`.
+        max_learning_rate: A cap on the new learning rate, such as half of
+            `max_stable_learning_rate`.
         keep_warmup_steps: Whether the warm-up keeps its length in steps, and not in examples.
         layerwise: Whether the settings are for LARS or LAMB, whose `λ` stays as it is. An
             argument that only they have, such as `trust_coefficient`, says so too.
@@ -73,16 +75,13 @@ def rescale(
         {'learning_rate': 0.004, 'total_steps': 500}
     """
     _check_keys(settings)
-    checks.one_of("rule", rule, RATE_POWERS)
-    growth = checks.positive("to_batch", to_batch) / checks.positive("from_batch", from_batch)
-    cap = checks.limit(
-        "max_learning_rate", math.inf if max_learning_rate is None else max_learning_rate
-    )
+    growth = float(to_batch / from_batch)
+    cap = math.inf if max_learning_rate is None else float(max_learning_rate)
     given = {key: value for key, value in settings.items() if value is not None}
     new = dict(settings)
-    layerwise = checks.flag("layerwise", layerwise) or bool(given.keys() & _OF_LAYERWISE)
+    layerwise = layerwise or bool(given.keys() & _OF_LAYERWISE)
     new |= _rates(given, growth, RATE_POWERS[rule], cap, layerwise)
-    new |= _steps(given, growth, checks.flag("keep_warmup_steps", keep_warmup_steps))
+    new |= _steps(given, growth, keep_warmup_steps)
     for key in given.keys() & _AVERAGES:
         decay = checks.decay(key, given[key])
         if rule == "sde":
@@ -122,7 +121,7 @@ def _rates(
     new = {}
     rate, factor = 0.0, growth**power
     for rate_key, decay_key in _DECAY_OF_RATE.items():
-        # Muon's Adam has the main rate unless it is given one.
+        # Muon's Adam has the main learning rate unless it is given one.
         if rate_key in given:
             old = checks.positive(rate_key, given[rate_key])
             rate = new[rate_key] = min(old * growth**power, cap)
@@ -131,8 +130,8 @@ def _rates(
             new[decay_key] = checks.non_negative(decay_key, given[decay_key]) * (growth / factor)
             checks.require(
                 rate * new[decay_key] < 1,
-                f"the rate {rate:.3g} times {decay_key}={new[decay_key]:.3g} would erase the "
-                "weights in one step. Use a smaller to_batch, or less decay.",
+                f"the learning rate {rate:.3g} times {decay_key}={new[decay_key]:.3g} would erase "
+                "the weights in one step. Use a smaller to_batch, or less decay.",
             )
     return new
 

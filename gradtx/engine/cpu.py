@@ -4,7 +4,7 @@ Left alone, XLA's CPU scheduler stores every leaf's direction before it takes an
 page fault for each page of that scratch memory on every step. So steps take turns here: each waits
 for a signal from the one before it, and all reuse one buffer that stays in the cache.
 
-A signal is "a sum of squares is negative". That is always false, even for NaN, so no value crosses
+A signal is "a sum exceeds infinity". That is always false, even for NaN, so no value crosses
 between leaves, but the compiler cannot know it before it has the sum.
 """
 
@@ -76,20 +76,20 @@ def _axis_to_slice(step: LeafStep) -> int | None:
 
 
 def _after(signal: jax.Array, step: LeafStep) -> LeafStep:
-    # A narrow parameter is widened into scratch memory for its norm, so that must wait too.
+    # A low-precision parameter is widened into scratch memory for its norm, so that must wait too.
     param = step.param
     if param is not None and is_low_precision(param):
         param = jnp.where(signal, 0, param)
     return replace(step, update=jnp.where(signal, 0, step.update), param=param)
 
 
-def _signal(*squares: jax.Array) -> jax.Array:
-    return jnp.any(jnp.concatenate([x.ravel() for x in squares], dtype=jnp.float32) < 0)
+def _signal(*values: jax.Array) -> jax.Array:
+    return jnp.any(jnp.concatenate([x.ravel().real for x in values], dtype=jnp.float32) > jnp.inf)
 
 
 def _corner(array: jax.Array) -> jax.Array:
     array = jnp.atleast_1d(array)
-    return jnp.abs(array[(*[0] * (array.ndim - 1), slice(2))])
+    return array[(*[0] * (array.ndim - 1), slice(2))]
 
 
 def _sliced(step: LeafStep, axis: int, cut: Callable[[jax.Array], jax.Array]) -> LeafStep:

@@ -24,7 +24,7 @@ from gradtx.tree.shards import broadcasts, own_shard
 Begin = Callable[[Any], tuple[Any, Mapping[str, Any]]]
 
 
-@checks.names_errors
+@checks.checked
 def per_leaf(
     rule: LeafRule,
     *,
@@ -71,7 +71,6 @@ def per_leaf(
         >>> tx.update(jnp.array([3.0, -0.1]), tx.init(jnp.zeros(2)))[0].tolist()
         [-0.5, 0.5]
     """
-    checks.function("rule", rule)
     spec = AxisSpec.of(stacked, axes)
     chosen = Selection.of("mask", mask, spec, default=True)
     chosen = chosen.but_not(Selection.of("exclude", exclude, spec, default=False))

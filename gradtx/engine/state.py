@@ -29,9 +29,9 @@ class Declaration(NamedTuple):
 _declared: weakref.WeakKeyDictionary[type, Declaration] = weakref.WeakKeyDictionary()
 
 
-@checks.names_errors
+@checks.checked
 def declare_state(
-    kind: str, /, *, metrics: Metrics | None = None, **roles: Role
+    kind: str, /, *, metrics: Metrics | None = None, **roles: str
 ) -> Callable[[_State], _State]:
     """Say what each field of a state is, for `per_leaf`, sharding, `adopt_state` and `metrics`.
 
@@ -65,7 +65,8 @@ def declare_state(
         fields = getattr(state, "_fields", ())
         if set(fields) != set(roles):
             raise TypeError(f"declare_state: give a role to each field of {state}: {fields}.")
-        _declared[state] = Declaration(kind, {field: roles[field] for field in fields}, metrics)
+        in_order: Any = {field: roles[field] for field in fields}
+        _declared[state] = Declaration(kind, in_order, metrics)
         return state
 
     return declare

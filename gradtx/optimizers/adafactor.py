@@ -64,18 +64,18 @@ def _times_param_rms(u: jax.Array, leaf: Leaf) -> tuple[jax.Array, Moments]:
     return u * jnp.maximum(safe_sqrt(leaf.mean(abs_square(leaf.param))), _LEAST_SCALE), {}
 
 
-@checks.names_errors
+@checks.checked
 def adafactor(
     learning_rate: ScalarOrSchedule | None = None,
-    min_dim_size_to_factor: int = 128,
-    decay_rate: Scalar = 0.8,
-    decay_offset: Scalar = 0,
+    min_dim_size_to_factor: checks.Whole = 128,
+    decay_rate: checks.NonNegative = 0.8,
+    decay_offset: checks.Finite = 0,
     multiply_by_parameter_scale: bool = True,
-    clipping_threshold: Scalar | None = 1.0,
-    momentum: Scalar | None = None,
-    dtype_momentum: Any = jnp.float32,
-    weight_decay_rate: ScalarOrSchedule | None = None,
-    eps: Scalar = 1e-30,
+    clipping_threshold: checks.Limit | None = 1.0,
+    momentum: checks.Decay | None = None,
+    dtype_momentum: checks.StorageDtype = jnp.float32,
+    weight_decay_rate: checks.Rate | None = None,
+    eps: checks.NonNegative = 1e-30,
     factored: bool = True,
     weight_decay_mask: Choice = None,
     *,
@@ -109,10 +109,7 @@ def adafactor(
         >>> state.v_row.shape, state.v_col.shape
         ((512, 1), (1, 1024))
     """
-    least = checks.count("min_dim_size_to_factor", min_dim_size_to_factor, 0)
-    least = least if checks.flag("factored", factored) else jnp.inf  # type: ignore[assignment]
-    power = checks.non_negative("decay_rate", decay_rate)
-    offset = checks.finite("decay_offset", decay_offset)
+    least = min_dim_size_to_factor if factored else jnp.inf
 
     def init(leaves: Any) -> FactoredState:
         moments = (
@@ -123,23 +120,22 @@ def adafactor(
 
     def begin(state: FactoredState) -> tuple[FactoredState, dict[str, Any]]:
         count = increment(state.count)
-        age = jnp.maximum(jnp.asarray(count, float) - jnp.asarray(offset, float), 1)
-        return state._replace(count=count), {"decay": 1 - age ** -jnp.asarray(power, float)}
+        age = jnp.maximum(jnp.asarray(count, float) - jnp.asarray(decay_offset, float), 1)
+        return state._replace(count=count), {"decay": 1 - age ** -jnp.asarray(decay_rate, float)}
 
     by_layer = functools.partial(per_leaf, stacked=stacked, axes=axes)
-    constants = {"eps": above_zero(checks.non_negative("eps", eps))}
+    constants = {"eps": above_zero(eps)}
     parts = [by_layer(_factored_rms, init=init, begin=begin, constants=constants)]
     if clipping_threshold is not None:
-        threshold = checks.limit("clipping_threshold", clipping_threshold)
-        parts.append(by_layer(_clip_rms, constants={"threshold": threshold}))
+        parts.append(by_layer(_clip_rms, constants={"threshold": clipping_threshold}))
     if learning_rate is not None:
         parts.append(scale_by_learning_rate(learning_rate, flip_sign=False))
-    if checks.flag("multiply_by_parameter_scale", multiply_by_parameter_scale):
+    if multiply_by_parameter_scale:
         parts.append(by_layer(_times_param_rms, needs_params=True))
     if momentum is not None:
-        dtype = checks.storage_dtype("dtype_momentum", dtype_momentum)
-        parts.append(ema(checks.decay("momentum", momentum), False, dtype))
+        parts.append(ema(momentum, False, dtype_momentum))
     if weight_decay_rate is not None:
-        decay = checks.rate("weight_decay_rate", weight_decay_rate)
-        parts.append(add_decayed_weights(decay, weight_decay_mask, stacked=stacked, axes=axes))
+        parts.append(
+            add_decayed_weights(weight_decay_rate, weight_decay_mask, stacked=stacked, axes=axes)
+        )
     return chain(*parts, scale(-1), keep_master_weights())

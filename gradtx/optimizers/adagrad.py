@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import jax
 
-from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.base import PyTree, Scalar, Transform, checks
 from gradtx.base.numerics import above_zero, abs_square, safe_sqrt
 from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, declare_state, per_leaf
-from gradtx.optimizers.learning_rate import descend
+from gradtx.optimizers.learning_rate import scale_by_learning_rate
 
 
 @declare_state("adagrad", sum_of_squares="moment")
@@ -24,9 +24,12 @@ def _adagrad(
     return g / root, {"sum_of_squares": total}
 
 
-@checks.names_errors
+@checks.checked
 def scale_by_rss(
-    initial_accumulator_value: Scalar = 0.1, eps: Scalar = 1e-7, *, eps_in_sqrt: bool = True
+    initial_accumulator_value: checks.NonNegative = 0.1,
+    eps: checks.NonNegative = 1e-7,
+    *,
+    eps_in_sqrt: bool = True,
 ) -> Transform:
     """`G ← G + g²`, and the update is `g / √(G + ε)`.
 
@@ -40,20 +43,16 @@ def scale_by_rss(
         >>> float(tx.update(2.0, tx.init(0.0))[0])
         0.5
     """
-    start = checks.non_negative("initial_accumulator_value", initial_accumulator_value)
     return per_leaf(
         _adagrad,
-        init=lambda leaves: ScaleByRssState(leaves.full(start, real=True)),
-        constants={
-            "eps": above_zero(checks.non_negative("eps", eps)),
-            "eps_in_sqrt": checks.flag("eps_in_sqrt", eps_in_sqrt),
-        },
+        init=lambda leaves: ScaleByRssState(leaves.full(initial_accumulator_value, real=True)),
+        constants={"eps": above_zero(eps), "eps_in_sqrt": eps_in_sqrt},
     )
 
 
-@checks.names_errors
+@checks.checked
 def adagrad(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: checks.Rate,
     initial_accumulator_value: Scalar = 0.1,
     eps: Scalar = 1e-7,
     *,
@@ -70,5 +69,5 @@ def adagrad(
     """
     return optimizer(
         scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=eps_in_sqrt),
-        descend(learning_rate),
+        scale_by_learning_rate(learning_rate),
     )

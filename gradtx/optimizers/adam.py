@@ -15,7 +15,7 @@ from gradtx.base.numerics import (
 )
 from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
-from gradtx.optimizers.learning_rate import descend
+from gradtx.optimizers.learning_rate import scale_by_learning_rate
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import AxesByGlob, Choice
 
@@ -66,13 +66,13 @@ def _adam(
     return mu_hat / (safe_sqrt(debias_nu * nu + eps_root) + eps), {"mu": mu, "nu": nu}
 
 
-@checks.names_errors
+@checks.checked
 def scale_by_adam(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
+    b1: checks.Decay = 0.9,
+    b2: checks.Decay = 0.999,
+    eps: checks.NonNegative = 1e-8,
+    eps_root: checks.NonNegative = 0.0,
+    mu_dtype: checks.StorageDtype = None,
     *,
     nesterov: bool = False,
 ) -> Transform:
@@ -93,9 +93,6 @@ def scale_by_adam(
         >>> round(float(tx.update(-30.0, tx.init(0.0))[0]), 3)
         -1.0
     """
-    b1, b2 = checks.decay("b1", b1), checks.decay("b2", b2)
-    mu_dtype = checks.storage_dtype("mu_dtype", mu_dtype)
-    nesterov = checks.flag("nesterov", nesterov)
 
     def init(leaves: Scope) -> ScaleByAdamState:
         return ScaleByAdamState(zero_count(), leaves.full(0, mu_dtype), leaves.full(0, real=True))
@@ -109,18 +106,13 @@ def scale_by_adam(
         _adam,
         init=init,
         begin=begin,
-        constants={
-            "b1": b1,
-            "b2": b2,
-            "eps": above_zero(checks.non_negative("eps", eps)),
-            "eps_root": checks.non_negative("eps_root", eps_root),
-        },
+        constants={"b1": b1, "b2": b2, "eps": above_zero(eps), "eps_root": eps_root},
     )
 
 
-@checks.names_errors
+@checks.checked
 def adam(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: checks.Rate,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
@@ -137,13 +129,14 @@ def adam(
         -0.5
     """
     return optimizer(
-        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov), descend(learning_rate)
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
+        scale_by_learning_rate(learning_rate),
     )
 
 
-@checks.names_errors
+@checks.checked
 def adamw(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: checks.Rate,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
@@ -170,5 +163,5 @@ def adamw(
     return optimizer(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         add_decayed_weights(weight_decay, mask, exclude=exclude, stacked=stacked, axes=axes),
-        descend(learning_rate),
+        scale_by_learning_rate(learning_rate),
     )

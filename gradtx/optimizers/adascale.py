@@ -1,4 +1,4 @@
-"""AdaScale: a rate, and a pace through its schedule, that follow the gradient's noise."""
+"""AdaScale: a learning rate, and a pace through its schedule, that follow the gradient's noise."""
 
 import dataclasses
 from typing import NamedTuple
@@ -58,9 +58,9 @@ class _AdaScale(Wrapper):
         return lambda: AdaScaleState(noise, state.base_steps + gain, gain, rate)
 
 
-@checks.names_errors
+@checks.checked
 def scale_by_adascale(
-    learning_rate: ScalarOrSchedule, base_batch: Scalar, noise_decay: Scalar = 0.95
+    learning_rate: checks.Rate, base_batch: checks.Positive, noise_decay: checks.Decay = 0.95
 ) -> Transform:
     """Multiply the update by `−r·η(τ)`, then `τ ← τ + r`, where `r` is AdaScale's gain.
 
@@ -70,7 +70,7 @@ def scale_by_adascale(
 
     Args:
         learning_rate: `η`, or its schedule, as tuned for the base batch.
-        base_batch: `B₀`, in rows.
+        base_batch: `B₀`, in examples.
         noise_decay: The decay of the moving averages of the variance and the signal.
 
     Examples:
@@ -80,20 +80,15 @@ def scale_by_adascale(
         -1.0
     """
     return as_transform(
-        _AdaScale(
-            NoiseTracker(checks.decay("noise_decay", noise_decay)),
-            checks.caller(),
-            checks.rate("learning_rate", learning_rate),
-            checks.positive("base_batch", base_batch),
-        )
+        _AdaScale(NoiseTracker(noise_decay), checks.caller(), learning_rate, base_batch)
     )
 
 
-@checks.names_errors
+@checks.checked
 def adascale(
     learning_rate: ScalarOrSchedule,
     base_batch: Scalar,
-    momentum: Scalar | None = None,
+    momentum: checks.Fraction | None = None,
     nesterov: bool = False,
     *,
     noise_decay: Scalar = 0.95,

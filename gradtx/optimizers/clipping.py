@@ -34,8 +34,8 @@ def _clip(g: jax.Array, leaf: Leaf, *, limit: Scalar) -> tuple[jax.Array, Moment
     return jnp.clip(g, -limit, limit), {}
 
 
-@checks.names_errors
-def clip(max_delta: Scalar) -> Transform:
+@checks.checked
+def clip(max_delta: checks.Limit) -> Transform:
     """Limit the magnitude of each element to `max_delta`.
 
     Examples:
@@ -43,7 +43,7 @@ def clip(max_delta: Scalar) -> Transform:
         >>> tx.update(jnp.array([-3.0, 0.5]), tx.init(jnp.zeros(2)))[0].tolist()
         [-1.0, 0.5]
     """
-    return per_leaf(_clip, constants={"limit": checks.limit("max_delta", max_delta)})
+    return per_leaf(_clip, constants={"limit": max_delta})
 
 
 @dataclasses.dataclass
@@ -65,8 +65,8 @@ class _ClipByGlobalNorm(Stage):
         return lambda: ClipByGlobalNormState(norm.astype(jnp.float32))
 
 
-@checks.names_errors
-def clip_by_global_norm(max_norm: Scalar) -> Transform:
+@checks.checked
+def clip_by_global_norm(max_norm: checks.Limit) -> Transform:
     """Scale all leaves together so that their norm is at most `max_norm`.
 
     The norm before clipping is kept for `metrics`. With `max_norm=float("inf")` that is all.
@@ -77,4 +77,4 @@ def clip_by_global_norm(max_norm: Scalar) -> Transform:
         >>> updates.tolist(), float(gradtx.metrics(state)["grad_norm"])
         ([1.5, 2.0], 5.0)
     """
-    return as_transform(_ClipByGlobalNorm(checks.limit("max_norm", max_norm)))
+    return as_transform(_ClipByGlobalNorm(max_norm))

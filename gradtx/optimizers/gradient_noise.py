@@ -14,9 +14,9 @@ class GradientNoise(NamedTuple):
     """What one batch shows of the gradient's noise. Both estimates are unbiased.
 
     Attributes:
-        variance: `tr(Σ)`: the variance of one row's gradient, summed over all parameters.
+        variance: `tr(Σ)`: the variance of one example's gradient, summed over all parameters.
         signal: `‖∇f‖²`: the square of the true gradient's norm. An estimate may be negative.
-        batch_size: The rows of the batch that have any weight.
+        batch_size: The examples of the batch that have any weight.
     """
 
     variance: jax.Array
@@ -25,7 +25,7 @@ class GradientNoise(NamedTuple):
 
     @property
     def noise_scale(self) -> jax.Array:
-        """`variance / signal`, in rows. It is infinite if the noise hides the signal."""
+        """`variance / signal`, in examples. It is infinite if the noise hides the signal."""
         return _noise_scale(self.variance, self.signal)
 
 
@@ -34,7 +34,7 @@ def _noise_scale(variance: jax.Array, signal: jax.Array) -> jax.Array:
 
 
 class PartSquares(NamedTuple):
-    """The weighted mean of `‖gᵢ‖²` over a batch's parts, and the parts and rows with any weight."""
+    """The weighted mean of `‖gᵢ‖²` over a batch's parts, and counts of those with weight."""
 
     mean_square: jax.Array
     parts: jax.Array
@@ -98,8 +98,8 @@ class NoiseTracker(Stage):
         return lambda: jax.tree.map(lambda new, old: jnp.where(usable, new, old), moved, state)
 
 
-@checks.names_errors
-def track_noise(decay: Scalar = 0.95) -> Transform:
+@checks.checked
+def track_noise(decay: checks.Decay = 0.95) -> Transform:
     """Smooth the gradient's noise over steps, for `metrics`. The updates pass unchanged.
 
     `update` takes the keyword `noise`, from `value_and_grad(noise=True)`. The variance and the
@@ -118,4 +118,4 @@ def track_noise(decay: Scalar = 0.95) -> Transform:
         >>> float(gradtx.metrics(state)["noise_scale"])
         0.25
     """
-    return as_transform(NoiseTracker(checks.decay("decay", decay)))
+    return as_transform(NoiseTracker(decay))

@@ -55,7 +55,7 @@ def counting(value: ScalarOrSchedule, name: str) -> dict[str, Any]:
     return {"init": init, "begin": begin}
 
 
-@checks.names_errors
+@checks.checked
 def scale(step_size: Scalar) -> Transform:
     """Multiply the update by `step_size`.
 
@@ -69,7 +69,7 @@ def scale(step_size: Scalar) -> Transform:
     )
 
 
-@checks.names_errors
+@checks.checked
 def scale_by_schedule(step_size_fn: Schedule) -> Transform:
     """Multiply the update by `step_size_fn(t)`, with `t` counted from 0.
 
@@ -78,13 +78,12 @@ def scale_by_schedule(step_size_fn: Schedule) -> Transform:
         >>> float(tx.update(3.0, tx.init(0.0))[0])
         6.0
     """
-    checks.function("step_size_fn", step_size_fn)
     return per_leaf(multiply, **counting(step_size_fn, "factor"))
 
 
-@checks.names_errors
+@checks.checked
 def scale_by_learning_rate(
-    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
+    learning_rate: checks.Rate | None = None, *, flip_sign: bool = True
 ) -> Transform:
     """Multiply the update by `−η`, and keep `η` for `metrics`.
 
@@ -101,8 +100,8 @@ def scale_by_learning_rate(
     """
     if learning_rate is None:
         return identity()
-    rate = checks.rate("learning_rate", learning_rate)
-    sign = -1 if checks.flag("flip_sign", flip_sign) else 1
+    rate = learning_rate
+    sign = -1 if flip_sign else 1
     name = checks.caller()
 
     def init(leaves: Scope) -> ConstantRateState | ScheduledRateState:
@@ -111,7 +110,7 @@ def scale_by_learning_rate(
         return ScheduledRateState(zero_count(), first_rate(name, rate))
 
     def begin(state: Any) -> tuple[Any, dict[str, Any]]:
-        now = rate
+        now: Any = rate
         if callable(rate):
             now = as_float(rate(state.count))
             state = state._replace(count=increment(state.count))
@@ -121,7 +120,7 @@ def scale_by_learning_rate(
 
 
 def first_rate(name: str, rate: ScalarOrSchedule) -> jax.Array:
-    """The rate at step 0, which is as much of a schedule as can be checked."""
+    """The learning rate at step 0, which is as much of a schedule as can be checked."""
     first = _reported(rate(zero_count()) if callable(rate) else rate)
     if not (checks.is_traced(first) or jnp.all((first >= 0) & (first < jnp.inf))):
         raise ValueError(
@@ -134,8 +133,3 @@ def first_rate(name: str, rate: ScalarOrSchedule) -> jax.Array:
 def _reported(rate: Scalar) -> jax.Array:
     # A copy: a state that held the caller's own array could not be donated beside it.
     return jnp.array(rate, jnp.float32)
-
-
-def descend(learning_rate: ScalarOrSchedule) -> Transform:
-    """An optimizer's rate. Unlike the bare transform it refuses None, which would ascend."""
-    return scale_by_learning_rate(checks.rate("learning_rate", learning_rate))

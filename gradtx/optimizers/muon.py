@@ -10,13 +10,8 @@ from gradtx.combinators.chain import chain, optimizer
 from gradtx.combinators.masks import Partition
 from gradtx.engine import Leaf, Moments, Scope, as_stage, as_transform, declare_state, per_leaf
 from gradtx.optimizers.adam import first_moment, first_moment_scalars, scale_by_adam
-from gradtx.optimizers.learning_rate import descend
-from gradtx.optimizers.newton_schulz import (
-    STANDARD,
-    Preconditioning,
-    matrix_axes,
-    orthogonalise,
-)
+from gradtx.optimizers.learning_rate import scale_by_learning_rate
+from gradtx.optimizers.newton_schulz import STANDARD, Preconditioning, matrix_axes, orthogonalise
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import AxesByGlob, Choice, Selection
 from gradtx.tree.selection import MATRICES
@@ -37,8 +32,6 @@ def _momentum(
 
 def _muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
     """Adam's `m̂`, without its second moment."""
-    beta, nesterov = checks.decay("beta", beta), checks.flag("nesterov", nesterov)
-    mu_dtype = checks.storage_dtype("mu_dtype", mu_dtype)
 
     def begin(state: MuonState) -> tuple[MuonState, dict[str, Any]]:
         count = increment(state.count)
@@ -52,25 +45,25 @@ def _muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
     )
 
 
-@checks.names_errors
+@checks.checked
 def muon(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: checks.Rate,
     ns_coeffs: Any = STANDARD,
     ns_steps: int = 5,
-    beta: Scalar = 0.95,
+    beta: checks.Decay = 0.95,
     eps: Scalar = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
     weight_decay_mask: Choice = None,
-    mu_dtype: Any = None,
+    mu_dtype: checks.StorageDtype = None,
     *,
     nesterov: bool = True,
     adaptive: bool = False,
     preconditioning: Preconditioning = "frobenius",
-    adam_b1: Scalar = 0.9,
-    adam_b2: Scalar = 0.999,
-    adam_eps_root: Scalar = 0.0,
-    adam_weight_decay: ScalarOrSchedule = 0.0,
-    adam_learning_rate: ScalarOrSchedule | None = None,
+    adam_b1: checks.Decay = 0.9,
+    adam_b2: checks.Decay = 0.999,
+    adam_eps_root: checks.NonNegative = 0.0,
+    adam_weight_decay: checks.Rate = 0.0,
+    adam_learning_rate: checks.Rate | None = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: Scalar | None = None,
     exclude: Choice = None,
@@ -93,7 +86,7 @@ def muon(
         adam_b2: Adam's `β₂`.
         adam_eps_root: Added under Adam's root.
         adam_weight_decay: `λ` for the leaves that Adam moves.
-        adam_learning_rate: Their rate; by default `η`.
+        adam_learning_rate: Their learning rate; by default `η`.
         muon_weight_dimension_numbers: As `orthogonalise`'s `weight_dimension_numbers`.
         exclude: Matrices to leave to Adam, as is usual for large embeddings.
         stacked: The leaves whose leading axis counts layers or experts.
@@ -119,17 +112,15 @@ def muon(
         ),
         add_decayed_weights(weight_decay, weight_decay_mask, axes=spec),
     ]
-    b1, b2 = checks.decay("adam_b1", adam_b1), checks.decay("adam_b2", adam_b2)
-    eps_root = checks.non_negative("adam_eps_root", adam_eps_root)
     for_others = [
-        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
-        add_decayed_weights(checks.rate("adam_weight_decay", adam_weight_decay)),
+        scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, nesterov=nesterov),
+        add_decayed_weights(adam_weight_decay),
     ]
-    # With one rate, `metrics` has one "learning_rate", as for any other optimizer.
-    for_all = [descend(learning_rate)]
+    # With one learning rate, `metrics` has one "learning_rate", as for any other optimizer.
+    for_all = [scale_by_learning_rate(learning_rate)]
     if adam_learning_rate is not None:
         for_matrices.append(for_all.pop())
-        for_others.append(descend(checks.rate("adam_learning_rate", adam_learning_rate)))
+        for_others.append(scale_by_learning_rate(adam_learning_rate))
     excluded = Selection.of("exclude", exclude, spec, default=False)
     matrices = Selection("axes", MATRICES, spec).but_not(excluded)
 

@@ -137,16 +137,16 @@ def _coefficients(ns_coeffs: Any, ns_steps: int) -> jax.Array | np.ndarray:
     return arrays.tile(table, (steps, 1)) if table.ndim == 1 else table
 
 
-@checks.names_errors
+@checks.checked
 def orthogonalise(
     ns_coeffs: Any = STANDARD,
     ns_steps: int = 5,
-    eps: Scalar = 1e-8,
+    eps: checks.NonNegative = 1e-8,
     *,
     adaptive: bool = False,
     preconditioning: Preconditioning = "frobenius",
     weight_dimension_numbers: Any = None,
-    consistent_rms: Scalar | None = None,
+    consistent_rms: checks.Positive | None = None,
     stacked: Choice = None,
     axes: AxesByGlob = None,
 ) -> Transform:
@@ -174,15 +174,13 @@ def orthogonalise(
         >>> np.diag(tx.update(matrix, tx.init(matrix))[0]).round(1).tolist()
         [1.0, -1.0]
     """
-    checks.one_of("preconditioning", preconditioning, ("frobenius", "spectral", "aol", "schatten"))
-    rms = None if consistent_rms is None else checks.positive("consistent_rms", consistent_rms)
     return as_transform(
         _Orthogonalise(
             matrix_axes(stacked, axes, weight_dimension_numbers),
             _coefficients(ns_coeffs, ns_steps),
-            above_zero(checks.non_negative("eps", eps)),
+            above_zero(eps),
             preconditioning,
-            checks.flag("adaptive", adaptive),
-            rms,
+            adaptive,
+            consistent_rms,
         )
     )

@@ -21,10 +21,8 @@ _EPS = 1e-12
 
 
 def _trapezoid(peak: Scalar, total: int, warmup: int | None, decay: int | None) -> Schedule:
-    decay = None if decay is None else checks.count("decay_steps", decay, 0)
     if warmup is None:
         warmup = max(min(total // 5, total - (decay or 0)), 0)
-    warmup = checks.count("warmup_steps", warmup, 0)
     decay = max(total - warmup, 0) if decay is None else decay
     checks.require(
         warmup + decay <= total,
@@ -34,18 +32,18 @@ def _trapezoid(peak: Scalar, total: int, warmup: int | None, decay: int | None) 
     return with_warmup(fall, warmup, peak / (warmup + 1))
 
 
-@checks.names_errors
+@checks.checked
 def large_batch_optimizer(
-    batch_size: int,
-    total_steps: int,
+    batch_size: checks.Count,
+    total_steps: checks.Count,
     *,
     method: Literal["muon", "adamw"] = "muon",
-    learning_rate: ScalarOrSchedule | None = None,
-    momentum: Scalar | None = None,
+    learning_rate: checks.Rate | None = None,
+    momentum: checks.Decay | None = None,
     weight_decay: ScalarOrSchedule | None = None,
-    warmup_steps: int | None = None,
-    decay_steps: int | None = None,
-    max_grad_norm: Scalar = 1e-3,
+    warmup_steps: checks.Whole | None = None,
+    decay_steps: checks.Whole | None = None,
+    max_grad_norm: checks.Limit = 1e-3,
     exclude: Choice = None,
     stacked: Choice = None,
     axes: AxesByGlob = None,
@@ -63,17 +61,17 @@ def large_batch_optimizer(
     | `decay_steps` | All the rest, a straight fall that reaches 0 at step `T` |
 
     Under a root, `T` counts as at least 25. The constants come from small networks: start a wide
-    one with a lower rate, and fine-tune with a far lower one.
+    one with a lower learning rate, and fine-tune with a far lower one.
 
     Args:
-        batch_size: `B`: the rows, such as images or sequences, of one step over all devices.
+        batch_size: `B`: the examples, such as images or sequences, of one step over all devices.
         total_steps: `T`.
         method: With "adamw", the matrices take AdamW's steps too, which cost less and do less.
         learning_rate: The peak, or a whole schedule in place of the rise and fall.
         momentum: Muon's `β`, and Adam's `β₁`.
         weight_decay: `λ`, or a schedule for it.
         warmup_steps: The length of the rise.
-        decay_steps: The length of the fall. Between the two, the rate stays at its peak.
+        decay_steps: The length of the fall. Between the two, the learning rate stays at its peak.
         max_grad_norm: The gradient is first clipped to this norm. The steps do not depend on its
             scale, so the low default only gives every gradient the same say in the momentum.
         exclude: Matrices to treat like vectors: Adam's steps, and no decay.
@@ -85,11 +83,9 @@ def large_batch_optimizer(
         >>> round(float(gradtx.metrics(tx.init(jnp.ones((2, 2))))["learning_rate"]), 4)
         0.009
     """
-    size, total = checks.count("batch_size", batch_size), checks.count("total_steps", total_steps)
-    checks.one_of("method", method, ("muon", "adamw"))
-    root = math.sqrt(max(total, _SHORTEST))
+    root = math.sqrt(max(total_steps, _SHORTEST))
     if learning_rate is None:
-        learning_rate = min(0.18 / root, 0.001 * math.sqrt(size))
+        learning_rate = min(0.18 / root, 0.001 * math.sqrt(batch_size))
     if callable(learning_rate):
         checks.require(
             warmup_steps is None and decay_steps is None,
@@ -97,11 +93,10 @@ def large_batch_optimizer(
         )
         rate = learning_rate
     else:
-        peak = checks.non_negative("learning_rate", learning_rate)
-        rate = _trapezoid(peak, total, warmup_steps, decay_steps)
-    beta = min(1 - 1.8 / root, 0.95) if momentum is None else checks.decay("momentum", momentum)
+        rate = _trapezoid(learning_rate, total_steps, warmup_steps, decay_steps)
+    beta = min(1 - 1.8 / root, 0.95) if momentum is None else momentum
     decay = 12 / root if weight_decay is None else weight_decay
-    clipping = clip_by_global_norm(checks.limit("max_grad_norm", max_grad_norm))
+    clipping = clip_by_global_norm(max_grad_norm)
     spec = AxisSpec.of(stacked, axes)
     shared: dict[str, Any] = {"eps": _EPS, "weight_decay": decay, "exclude": exclude, "axes": spec}
     if method == "adamw":

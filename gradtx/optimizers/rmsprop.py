@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.base import PyTree, Scalar, Transform, checks
 from gradtx.base.numerics import (
     above_zero,
     abs_square,
@@ -16,7 +16,7 @@ from gradtx.base.numerics import (
 )
 from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
-from gradtx.optimizers.learning_rate import descend
+from gradtx.optimizers.learning_rate import scale_by_learning_rate
 from gradtx.optimizers.sgd import optional_momentum
 
 
@@ -50,11 +50,11 @@ def _rmsprop(
     return g / root, moments
 
 
-@checks.names_errors
+@checks.checked
 def scale_by_rms(
-    decay: Scalar = 0.9,
-    eps: Scalar = 1e-8,
-    initial_scale: Scalar = 0.0,
+    decay: checks.Decay = 0.9,
+    eps: checks.NonNegative = 1e-8,
+    initial_scale: checks.NonNegative = 0.0,
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
     *,
@@ -75,10 +75,6 @@ def scale_by_rms(
         >>> float(tx.update(3.0, tx.init(0.0))[0])
         2.0
     """
-    decay = checks.decay("decay", decay)
-    initial_scale = checks.non_negative("initial_scale", initial_scale)
-    bias_correction = checks.flag("bias_correction", bias_correction)
-    centered = checks.flag("centered", centered)
 
     def init(leaves: Scope) -> ScaleByRmsState:
         return ScaleByRmsState(
@@ -97,29 +93,26 @@ def scale_by_rms(
         _rmsprop,
         init=init,
         begin=begin,
-        constants={
-            "decay": decay,
-            "eps": above_zero(checks.non_negative("eps", eps)),
-            "eps_in_sqrt": checks.flag("eps_in_sqrt", eps_in_sqrt),
-        },
+        constants={"decay": decay, "eps": above_zero(eps), "eps_in_sqrt": eps_in_sqrt},
     )
 
 
-@checks.names_errors
+@checks.checked
 def rmsprop(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: checks.Rate,
     decay: Scalar = 0.9,
     eps: Scalar = 1e-8,
     initial_scale: Scalar = 0.0,
     eps_in_sqrt: bool = True,
     centered: bool = False,
-    momentum: Scalar | None = None,
+    momentum: checks.Fraction | None = None,
     nesterov: bool = False,
     bias_correction: bool = False,
 ) -> Transform:
     """RMSProp: `v ← βv + (1 − β)g²`, `w ← w − ηg / √(v + ε)`.
 
-    `momentum` and `nesterov` add a `trace` after the rate. See `scale_by_rms` for the rest.
+    `momentum` and `nesterov` add a `trace` after the learning rate. See `scale_by_rms` for the
+    rest.
 
     Examples:
         >>> tx = gradtx.rmsprop(0.5, decay=0.75)
@@ -128,6 +121,6 @@ def rmsprop(
     """
     return optimizer(
         scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=centered),
-        descend(learning_rate),
+        scale_by_learning_rate(learning_rate),
         optional_momentum(momentum, nesterov),
     )

@@ -11,7 +11,7 @@ from gradtx.base.numerics import debias_factor, increment, zero_count
 from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
 from gradtx.engine.state import instances
-from gradtx.optimizers.learning_rate import descend, identity
+from gradtx.optimizers.learning_rate import identity, scale_by_learning_rate
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import AxesByGlob, Choice, FlatTree
 from gradtx.tree.paths import unbox
@@ -43,13 +43,13 @@ def heavy_ball(
     return g + decay * trace if nesterov else trace, {"trace": trace}
 
 
-@checks.names_errors
+@checks.checked
 def trace(
-    decay: Scalar,
+    decay: checks.Fraction,
     nesterov: bool = False,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: checks.StorageDtype = None,
     *,
-    dampening: Scalar | None = None,
+    dampening: checks.Fraction | None = None,
 ) -> Transform:
     """Heavy-ball momentum: `b ← βb + g`, and the update is `b`.
 
@@ -65,19 +65,16 @@ def trace(
         >>> float(tx.update(1.0, state)[0])
         1.5
     """
-    decay = checks.fraction("decay", decay)
-    dtype = checks.storage_dtype("accumulator_dtype", accumulator_dtype)
-    constants = {"decay": decay, "nesterov": checks.flag("nesterov", nesterov)}
+    constants = {"decay": decay, "nesterov": nesterov}
     if dampening is None:
         return per_leaf(
             heavy_ball,
-            init=lambda leaves: TraceState(leaves.full(0, dtype)),
+            init=lambda leaves: TraceState(leaves.full(0, accumulator_dtype)),
             constants=constants,
         )
-    dampening = checks.fraction("dampening", dampening)
 
     def init(leaves: Scope) -> DampenedTraceState:
-        return DampenedTraceState(zero_count(), leaves.full(0, dtype))
+        return DampenedTraceState(zero_count(), leaves.full(0, accumulator_dtype))
 
     def begin(state: DampenedTraceState) -> tuple[DampenedTraceState, dict[str, Any]]:
         intake = jnp.where((state.count == 0) | (decay == 0), 1, 1 - as_float(dampening))
@@ -93,8 +90,10 @@ def _moving_average(
     return debias * ema, {"ema": ema}
 
 
-@checks.names_errors
-def ema(decay: Scalar, debias: bool = True, accumulator_dtype: Any = None) -> Transform:
+@checks.checked
+def ema(
+    decay: checks.Decay, debias: bool = True, accumulator_dtype: checks.StorageDtype = None
+) -> Transform:
     """Averaged momentum: `v ← βv + (1 − β)g`, and the update is `v`.
 
     Args:
@@ -107,8 +106,6 @@ def ema(decay: Scalar, debias: bool = True, accumulator_dtype: Any = None) -> Tr
         >>> float(tx.update(1.0, tx.init(0.0))[0])
         0.25
     """
-    decay, debias = checks.decay("decay", decay), checks.flag("debias", debias)
-    dtype = checks.storage_dtype("accumulator_dtype", accumulator_dtype)
 
     def begin(state: EmaState) -> tuple[EmaState, dict[str, Any]]:
         count = increment(state.count)
@@ -116,26 +113,24 @@ def ema(decay: Scalar, debias: bool = True, accumulator_dtype: Any = None) -> Tr
 
     return per_leaf(
         _moving_average,
-        init=lambda leaves: EmaState(zero_count(), leaves.full(0, dtype)),
+        init=lambda leaves: EmaState(zero_count(), leaves.full(0, accumulator_dtype)),
         begin=begin,
         constants={"decay": decay},
     )
 
 
 def optional_momentum(momentum: Scalar | None, *args: Any, **kwargs: Any) -> Transform:
-    if momentum is None:
-        return identity()
-    return trace(checks.fraction("momentum", momentum), *args, **kwargs)
+    return identity() if momentum is None else trace(momentum, *args, **kwargs)
 
 
-@checks.names_errors
+@checks.checked
 def sgd(
-    learning_rate: ScalarOrSchedule,
-    momentum: Scalar | None = None,
+    learning_rate: checks.Rate,
+    momentum: checks.Fraction | None = None,
     nesterov: bool = False,
     accumulator_dtype: Any = None,
     *,
-    dampening: Scalar | None = None,
+    dampening: checks.Fraction | None = None,
     weight_decay: ScalarOrSchedule | None = None,
     exclude: Choice = None,
     stacked: Choice = None,
@@ -164,14 +159,13 @@ def sgd(
         "exclude only spares leaves from weight_decay, which is not set. "
         "To stop leaves from training, chain gradtx.freeze.",
     )
-    dampening = None if dampening is None else checks.fraction("dampening", dampening)
     decay = []
     if weight_decay is not None:
         decay = [add_decayed_weights(weight_decay, exclude=exclude, stacked=stacked, axes=axes)]
     return optimizer(
         *decay,
         optional_momentum(momentum, nesterov, accumulator_dtype, dampening=dampening),
-        descend(learning_rate),
+        scale_by_learning_rate(learning_rate),
     )
 
 
@@ -185,7 +179,6 @@ class LookAheadState(NamedTuple):
 
 def look_ahead(momentum: Scalar) -> Transform:
     """Turn steps `−ηg` into steps of the point `θ = w − βv`: `Δθ = −ηg − βv`."""
-    momentum = checks.fraction("momentum", momentum)
 
     def stored() -> jax.Array:
         return jnp.array(as_float(momentum))
@@ -223,12 +216,12 @@ def nesterov_weights(params: PyTree, opt_state: Any) -> PyTree:
     return flat.replace(weights)
 
 
-@checks.names_errors
-def nesterov(learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9) -> Transform:
+@checks.checked
+def nesterov(learning_rate: checks.Rate, momentum: checks.Fraction = 0.9) -> Transform:
     """Nesterov's look-ahead method: `v ← βv + η∇f(w − βv)`, `w ← w − v`.
 
     The parameters are the look-ahead point `w − βv`, so take gradients at them as usual, and read
-    `w` with `nesterov_weights`. This equals `sgd(nesterov=True)` until the rate changes.
+    `w` with `nesterov_weights`. This equals `sgd(nesterov=True)` until the learning rate changes.
 
     Args:
         learning_rate: `η`, or a schedule for it.
@@ -239,4 +232,4 @@ def nesterov(learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9) -> Transfo
         >>> float(tx.update(1.0, tx.init(0.0))[0])
         -0.75
     """
-    return optimizer(descend(learning_rate), look_ahead(momentum))
+    return optimizer(scale_by_learning_rate(learning_rate), look_ahead(momentum))

@@ -10,7 +10,7 @@ from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, declare_state, per_leaf
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.clipping import clip_by_global_norm
-from gradtx.optimizers.learning_rate import counting, descend
+from gradtx.optimizers.learning_rate import counting, scale_by_learning_rate
 from gradtx.optimizers.sgd import optional_momentum
 from gradtx.optimizers.weight_decay import add_decayed_weights, decay
 from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
@@ -49,19 +49,19 @@ def _trust_ratio(
     return ratio * g, {"ratios": ratio}
 
 
-@checks.names_errors
+@checks.checked
 def scale_by_trust_ratio(
-    min_norm: Scalar = 0.0,
-    trust_coefficient: Scalar = 1.0,
-    eps: Scalar = 0.0,
+    min_norm: checks.NonNegative = 0.0,
+    trust_coefficient: checks.Positive = 1.0,
+    eps: checks.NonNegative = 0.0,
     *,
     mask: Choice = None,
     exclude: Choice = None,
     stacked: Choice = None,
     axes: AxesByGlob = None,
-    min_ratio: Scalar | None = None,
-    max_ratio: Scalar | None = None,
-    weight_decay: ScalarOrSchedule = 0.0,
+    min_ratio: checks.NonNegative | None = None,
+    max_ratio: checks.Limit | None = None,
+    weight_decay: checks.Rate = 0.0,
     weight_decay_mask: Choice = None,
     record_ratios: bool = False,
 ) -> Transform:
@@ -87,11 +87,11 @@ def scale_by_trust_ratio(
         >>> tx.update(jnp.array([0.0, 2.0]), tx.init(params), params)[0].tolist()
         [0.0, 5.0]
     """
-    low = None if min_ratio is None else checks.non_negative("min_ratio", min_ratio)
-    high = None if max_ratio is None else checks.limit("max_ratio", max_ratio)
-    if low is not None and high is not None:
-        checks.require(low <= high, f"min_ratio={low} exceeds max_ratio={high}.")
-    scheduled = counting(checks.rate("weight_decay", weight_decay), "weight_decay")
+    if min_ratio is not None and max_ratio is not None:
+        checks.require(
+            min_ratio <= max_ratio, f"min_ratio={min_ratio} exceeds max_ratio={max_ratio}."
+        )
+    scheduled = counting(weight_decay, "weight_decay")
 
     def begin(state: TrustRatioState) -> tuple[TrustRatioState, dict[str, Any]]:
         decay_state, scalars = scheduled["begin"](state.decay)
@@ -102,11 +102,11 @@ def scale_by_trust_ratio(
         init=lambda leaves: TrustRatioState(scheduled["init"](leaves), {}),
         begin=begin,
         constants={
-            "min_norm": checks.non_negative("min_norm", min_norm),
-            "coefficient": checks.positive("trust_coefficient", trust_coefficient),
-            "eps": checks.non_negative("eps", eps),
-            "min_ratio": low,
-            "max_ratio": high,
+            "min_norm": min_norm,
+            "coefficient": trust_coefficient,
+            "eps": eps,
+            "min_ratio": min_ratio,
+            "max_ratio": max_ratio,
         },
         needs_params=True,
         mask=mask,
@@ -114,19 +114,19 @@ def scale_by_trust_ratio(
         stacked=stacked,
         axes=axes,
         marks={"decayed": weight_decay_mask},
-        record="ratios" if checks.flag("record_ratios", record_ratios) else None,
+        record="ratios" if record_ratios else None,
     )
 
 
-@checks.names_errors
+@checks.checked
 def lars(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: checks.Rate,
     weight_decay: ScalarOrSchedule = 0.0,
     weight_decay_mask: Choice = True,
     trust_coefficient: Scalar = 0.001,
     eps: Scalar = 0.0,
     trust_ratio_mask: Choice = True,
-    momentum: Scalar = 0.9,
+    momentum: checks.Fraction = 0.9,
     nesterov: bool = False,
     *,
     exclude: Choice = None,
@@ -148,7 +148,7 @@ def lars(
         trust_ratio_mask: The leaves that get a ratio.
         momentum: `β`.
         nesterov: Whether the momentum is Nesterov's.
-        exclude: Leaves with neither decay nor ratio. They move at the raw rate.
+        exclude: Leaves with neither decay nor ratio. They move at the raw learning rate.
         stacked: The leaves whose leading axis counts layers.
         axes: `Axes` by glob, for layers along other axes, experts and fused matrices.
         min_ratio: A lower bound on `c‖w‖ / (D + ε)`.
@@ -162,7 +162,6 @@ def lars(
         >>> tx.update(jnp.array([0.0, 8.0]), tx.init(params), params)[0].tolist()
         [0.0, -2.5]
     """
-    checks.one_of("denominator", denominator, ("norm_of_sum", "sum_of_norms"))
     spec = AxisSpec.of(stacked, axes)
     decayed = Selection.of("weight_decay_mask", weight_decay_mask, spec, default=True)
     scaled = Selection.of("trust_ratio_mask", trust_ratio_mask, spec, default=True)
@@ -187,14 +186,14 @@ def lars(
             weight_decay_mask=decayed,
             record_ratios=record_ratios,
         ),
-        descend(learning_rate),
+        scale_by_learning_rate(learning_rate),
         optional_momentum(momentum, nesterov),
     )
 
 
-@checks.names_errors
+@checks.checked
 def lamb(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: checks.Rate,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-6,
@@ -207,7 +206,7 @@ def lamb(
     axes: AxesByGlob = None,
     min_ratio: Scalar | None = None,
     max_ratio: Scalar | None = None,
-    max_grad_norm: Scalar | None = None,
+    max_grad_norm: checks.Limit | None = None,
     record_ratios: bool = False,
 ) -> Transform:
     """LAMB: `u = m̂ / (√v̂ + ε) + λw`, `w ← w − η·‖w‖/‖u‖·u`, layer by layer.
@@ -222,7 +221,8 @@ def lamb(
         eps_root: Added to `v̂` under the root.
         weight_decay: `λ`, or a schedule for it.
         mask: The leaves to decay; by default all.
-        exclude: Leaves with neither decay nor ratio. They take Adam's step at the raw rate.
+        exclude: Leaves with neither decay nor ratio. They take Adam's step at the raw learning
+            rate.
         stacked: The leaves whose leading axis counts layers.
         axes: `Axes` by glob, for layers along other axes, experts and fused matrices.
         min_ratio: A lower bound on `‖w‖/‖u‖`.
@@ -239,7 +239,7 @@ def lamb(
     """
     clipping = []
     if max_grad_norm is not None:
-        clipping = [clip_by_global_norm(checks.limit("max_grad_norm", max_grad_norm))]
+        clipping = [clip_by_global_norm(max_grad_norm)]
     return optimizer(
         *clipping,
         scale_by_adam(b1, b2, eps, eps_root),
@@ -252,5 +252,5 @@ def lamb(
             max_ratio=max_ratio,
             record_ratios=record_ratios,
         ),
-        descend(learning_rate),
+        scale_by_learning_rate(learning_rate),
     )

@@ -17,9 +17,9 @@ def decay(g: jax.Array, leaf: Leaf, *, weight_decay: Scalar) -> tuple[jax.Array,
     return g if is_off(weight_decay) else g + weight_decay * leaf.param, {}
 
 
-@checks.names_errors
+@checks.checked
 def add_decayed_weights(
-    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay: checks.Rate = 0.0,
     mask: Choice = None,
     *,
     exclude: Choice = None,
@@ -42,7 +42,6 @@ def add_decayed_weights(
         >>> float(updates["bias"]), float(updates["kernel"])
         (1.0, 3.0)
     """
-    weight_decay = checks.rate("weight_decay", weight_decay)
     return per_leaf(
         decay,
         **counting(weight_decay, "weight_decay"),

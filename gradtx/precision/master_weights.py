@@ -164,7 +164,7 @@ class _MasterWeights(Stage):
         return lambda: MasterWeightsState(masters.replace({k: m["master"] for k, m in new.items()}))
 
 
-@checks.names_errors
+@checks.checked
 def keep_master_weights() -> Transform:
     """Add the steps to a float32 copy of each low-precision parameter, and move it to that copy.
 

@@ -58,7 +58,7 @@ class _NarrowMoments(Wrapper):
         return lambda: NarrowMomentsState(seed + 1, pending())
 
 
-@checks.names_errors
+@checks.checked
 def narrow_moments(tx: AnyTransform) -> Transform:
     """Store the float32 moments of `tx` in bfloat16, rounded up or down at random.
 

@@ -19,9 +19,12 @@ def cosine_between(start: Scalar, end: Scalar, steps: Scalar, exponent: Scalar =
     return schedule
 
 
-@checks.names_errors
+@checks.checked
 def cosine_decay_schedule(
-    init_value: Scalar, decay_steps: Scalar, alpha: Scalar = 0.0, exponent: Scalar = 1.0
+    init_value: checks.Finite,
+    decay_steps: checks.Positive,
+    alpha: checks.Finite = 0.0,
+    exponent: checks.NonNegative = 1.0,
 ) -> Schedule:
     """`init·(α + (1 − α)·((1 + cos πx)/2)^exponent)`, as `x` goes from 0 to 1 in `decay_steps`.
 
@@ -29,23 +32,17 @@ def cosine_decay_schedule(
         >>> round(float(gradtx.cosine_decay_schedule(1.0, decay_steps=100)(50)), 6)
         0.5
     """
-    init_value = checks.finite("init_value", init_value)
-    return cosine_between(
-        init_value,
-        init_value * checks.finite("alpha", alpha),
-        checks.positive("decay_steps", decay_steps),
-        checks.non_negative("exponent", exponent),
-    )
+    return cosine_between(init_value, init_value * alpha, decay_steps, exponent)
 
 
-@checks.names_errors
+@checks.checked
 def warmup_cosine_decay_schedule(
     init_value: Scalar,
-    peak_value: Scalar,
-    warmup_steps: Scalar,
-    decay_steps: Scalar,
-    end_value: Scalar = 0.0,
-    exponent: Scalar = 1.0,
+    peak_value: checks.Finite,
+    warmup_steps: checks.NonNegative,
+    decay_steps: checks.Positive,
+    end_value: checks.Finite = 0.0,
+    exponent: checks.NonNegative = 1.0,
 ) -> Schedule:
     """A straight rise to `peak_value`, then a cosine decay to `end_value`.
 
@@ -56,17 +53,10 @@ def warmup_cosine_decay_schedule(
         >>> [round(float(rate(t)), 6) for t in (5, 10, 60, 110)]
         [0.5, 1.0, 0.5, 0.0]
     """
-    warmup_steps = checks.non_negative("warmup_steps", warmup_steps)
-    decay_steps = checks.positive("decay_steps", decay_steps)
     checks.require(
         decay_steps > warmup_steps,
         f"decay_steps={decay_steps} must exceed warmup_steps={warmup_steps}: "
         "it is the length of the whole schedule.",
     )
-    decay = cosine_between(
-        checks.finite("peak_value", peak_value),
-        checks.finite("end_value", end_value),
-        decay_steps - warmup_steps,
-        checks.non_negative("exponent", exponent),
-    )
+    decay = cosine_between(peak_value, end_value, decay_steps - warmup_steps, exponent)
     return with_warmup(decay, warmup_steps, init_value)

@@ -13,9 +13,12 @@ from gradtx.schedules.cosine import cosine_between, warmup_cosine_decay_schedule
 from gradtx.schedules.warmup import join_schedules
 
 
-@checks.names_errors
+@checks.checked
 def cyclic_schedule(
-    min_value: Scalar, max_value: Scalar, period: Scalar, decay: Scalar = 1.0
+    min_value: checks.Finite,
+    max_value: checks.Finite,
+    period: checks.Positive,
+    decay: checks.Fraction = 1.0,
 ) -> Schedule:
     """Triangles: from `min_value` up to `max_value` and back in each `period` steps.
 
@@ -26,10 +29,7 @@ def cyclic_schedule(
         >>> [float(rate(t)) for t in (0, 2, 4, 8, 12)]
         [0.0, 0.5, 1.0, 0.0, 0.5]
     """
-    min_value = checks.finite("min_value", min_value)
-    max_value = checks.finite("max_value", max_value)
     checks.require(min_value <= max_value, f"min_value={min_value} exceeds max_value={max_value}.")
-    period, decay = checks.positive("period", period), checks.fraction("decay", decay)
 
     def schedule(step: Scalar) -> jax.Array:
         cycle, within = jnp.divmod(as_float(step), as_float(period))
@@ -39,7 +39,7 @@ def cyclic_schedule(
     return schedule
 
 
-@checks.names_errors
+@checks.checked
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
     """Cosine decay with restarts: one `warmup_cosine_decay_schedule` for each dict of arguments.
 
@@ -55,13 +55,13 @@ def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
     return join_schedules(schedules, list(ends))
 
 
-@checks.names_errors
+@checks.checked
 def cosine_onecycle_schedule(
-    transition_steps: Scalar,
-    peak_value: Scalar,
-    pct_start: Scalar = 0.3,
-    div_factor: Scalar = 25.0,
-    final_div_factor: Scalar = 1e4,
+    transition_steps: checks.Positive,
+    peak_value: checks.Finite,
+    pct_start: checks.Decay = 0.3,
+    div_factor: checks.Positive = 25.0,
+    final_div_factor: checks.Positive = 1e4,
 ) -> Schedule:
     """One cosine rise and one cosine fall.
 
@@ -77,10 +77,11 @@ def cosine_onecycle_schedule(
         >>> [round(float(rate(t)), 6) for t in (0, 30, 100)]
         [0.04, 1.0, 4e-06]
     """
-    steps = checks.positive("transition_steps", transition_steps)
-    peak = checks.finite("peak_value", peak_value)
-    first = peak / checks.positive("div_factor", div_factor)
-    last = first / checks.positive("final_div_factor", final_div_factor)
-    rise = checks.decay("pct_start", pct_start) * steps // 1
-    parts = [cosine_between(first, peak, rise), cosine_between(peak, last, steps // 1 - rise)]
+    first = peak_value / div_factor
+    last = first / final_div_factor
+    rise = pct_start * transition_steps // 1
+    parts = [
+        cosine_between(first, peak_value, rise),
+        cosine_between(peak_value, last, transition_steps // 1 - rise),
+    ]
     return join_schedules(parts, [rise])

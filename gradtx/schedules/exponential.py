@@ -10,14 +10,14 @@ from gradtx.base.dtypes import as_float
 from gradtx.base.numerics import divide_or
 
 
-@checks.names_errors
+@checks.checked
 def exponential_decay(
-    init_value: Scalar,
-    transition_steps: Scalar,
-    decay_rate: Scalar,
-    transition_begin: Scalar = 0,
+    init_value: checks.Finite,
+    transition_steps: checks.Finite,
+    decay_rate: checks.NonNegative,
+    transition_begin: checks.Finite = 0,
     staircase: bool = False,
-    end_value: Scalar | None = None,
+    end_value: checks.Finite | None = None,
 ) -> Schedule:
     """`init·decay_rate^((t − transition_begin) / transition_steps)`.
 
@@ -33,12 +33,6 @@ def exponential_decay(
         >>> float(gradtx.exponential_decay(1.0, transition_steps=10, decay_rate=0.5)(20))
         0.25
     """
-    init_value = checks.finite("init_value", init_value)
-    transition_steps = checks.finite("transition_steps", transition_steps)
-    decay_rate = checks.non_negative("decay_rate", decay_rate)
-    transition_begin = checks.finite("transition_begin", transition_begin)
-    staircase = checks.flag("staircase", staircase)
-    end_value = None if end_value is None else checks.finite("end_value", end_value)
 
     def schedule(step: Scalar) -> jax.Array:
         period, factor = as_float(transition_steps), as_float(decay_rate)
@@ -54,21 +48,22 @@ def exponential_decay(
     return schedule
 
 
-@checks.names_errors
-def step_decay_schedule(init_value: Scalar, every: Scalar, factor: Scalar = 0.1) -> Schedule:
+@checks.checked
+def step_decay_schedule(
+    init_value: Scalar, every: checks.Positive, factor: checks.Positive = 0.1
+) -> Schedule:
     """`init·factor^⌊t/every⌋`, as PyTorch's `StepLR`.
 
     Examples:
         >>> [float(gradtx.step_decay_schedule(1.0, every=30, factor=0.5)(t)) for t in (29, 30, 60)]
         [1.0, 0.5, 0.25]
     """
-    every, factor = checks.positive("every", every), checks.positive("factor", factor)
     return exponential_decay(init_value, every, factor, staircase=True)
 
 
-@checks.names_errors
+@checks.checked
 def piecewise_constant_schedule(
-    init_value: Scalar, boundaries_and_scales: Mapping[int, Scalar] | None = None
+    init_value: checks.Finite, boundaries_and_scales: Mapping[int, Scalar] | None = None
 ) -> Schedule:
     """`init_value` times the scale of every boundary that has been reached.
 
@@ -76,7 +71,6 @@ def piecewise_constant_schedule(
         >>> float(gradtx.piecewise_constant_schedule(1.0, {10: 0.5, 20: 0.5})(20))
         0.25
     """
-    init_value = checks.finite("init_value", init_value)
     scales = [
         (checks.finite("each boundary", boundary), checks.non_negative("each scale", scale))
         for boundary, scale in dict(boundaries_and_scales or {}).items()

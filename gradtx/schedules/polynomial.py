@@ -16,19 +16,18 @@ def progress(step: Scalar, steps: Scalar, begin: Scalar = 0) -> jax.Array:
     return jnp.where(over, 1, jnp.clip(divide_or(0, elapsed, length), 0, 1))
 
 
-@checks.names_errors
-def constant_schedule(value: Scalar) -> Schedule:
+@checks.checked
+def constant_schedule(value: checks.Finite) -> Schedule:
     """The same value at every step.
 
     Examples:
         >>> float(gradtx.constant_schedule(0.5)(1000))
         0.5
     """
-    value = checks.finite("value", value)
     return lambda step: as_float(value)
 
 
-@checks.names_errors
+@checks.checked
 def linear_schedule(
     init_value: Scalar, end_value: Scalar, transition_steps: Scalar, transition_begin: Scalar = 0
 ) -> Schedule:
@@ -41,13 +40,13 @@ def linear_schedule(
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
 
 
-@checks.names_errors
+@checks.checked
 def polynomial_schedule(
-    init_value: Scalar,
-    end_value: Scalar,
-    power: Scalar,
-    transition_steps: Scalar,
-    transition_begin: Scalar = 0,
+    init_value: checks.Finite,
+    end_value: checks.Finite,
+    power: checks.NonNegative,
+    transition_steps: checks.Finite,
+    transition_begin: checks.Finite = 0,
 ) -> Schedule:
     """`end + (init − end)·(1 − x)^power`, as `x` goes from 0 to 1.
 
@@ -62,11 +61,6 @@ def polynomial_schedule(
         >>> float(gradtx.polynomial_schedule(1.0, 0.0, power=2, transition_steps=100)(50))
         0.25
     """
-    init_value = checks.finite("init_value", init_value)
-    end_value = checks.finite("end_value", end_value)
-    power = checks.non_negative("power", power)
-    transition_steps = checks.finite("transition_steps", transition_steps)
-    transition_begin = checks.finite("transition_begin", transition_begin)
 
     def schedule(step: Scalar) -> jax.Array:
         left = 1 - progress(step, transition_steps, jnp.maximum(as_float(transition_begin), 0))
@@ -76,9 +70,9 @@ def polynomial_schedule(
     return schedule
 
 
-@checks.names_errors
+@checks.checked
 def inverse_power_schedule(
-    init_value: Scalar, power: Scalar = 0.5, timescale: Scalar = 1
+    init_value: checks.Finite, power: checks.NonNegative = 0.5, timescale: checks.Positive = 1
 ) -> Schedule:
     """`init·(1 + t/timescale)^−power`. SGD converges for a power above 0.5 and up to 1.
 
@@ -86,9 +80,6 @@ def inverse_power_schedule(
         >>> float(gradtx.inverse_power_schedule(1.0, power=1, timescale=10)(30))
         0.25
     """
-    init_value = checks.finite("init_value", init_value)
-    power = checks.non_negative("power", power)
-    timescale = checks.positive("timescale", timescale)
     return lambda step: (
         as_float(init_value) * (1 + as_float(step) / as_float(timescale)) ** -as_float(power)
     )

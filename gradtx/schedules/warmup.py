@@ -12,7 +12,7 @@ from gradtx.base.dtypes import as_float
 from gradtx.schedules.polynomial import constant_schedule, progress
 
 
-@checks.names_errors
+@checks.checked
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[Scalar]) -> Schedule:
     """Follow each schedule in turn. Each counts its steps from the boundary at which it starts.
 
@@ -51,9 +51,9 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[Scalar]) 
     return joined
 
 
-@checks.names_errors
+@checks.checked
 def with_warmup(
-    schedule: Schedule | Scalar, warmup_steps: Scalar, init_value: Scalar = 0.0
+    schedule: Schedule | Scalar, warmup_steps: checks.NonNegative, init_value: checks.Finite = 0.0
 ) -> Schedule:
     """Rise in a straight line from `init_value` to `schedule(0)`, then follow `schedule`.
 
@@ -70,8 +70,6 @@ def with_warmup(
     after = (
         schedule if callable(schedule) else constant_schedule(checks.finite("schedule", schedule))
     )
-    warmup_steps = checks.non_negative("warmup_steps", warmup_steps)
-    init_value = checks.finite("init_value", init_value)
 
     def warmup(step: Scalar) -> jax.Array:
         done = progress(step, warmup_steps)
@@ -80,9 +78,9 @@ def with_warmup(
     return join_schedules([warmup, after], [warmup_steps])
 
 
-@checks.names_errors
+@checks.checked
 def warmup_constant_schedule(
-    init_value: Scalar, peak_value: Scalar, warmup_steps: Scalar
+    init_value: Scalar, peak_value: checks.Finite, warmup_steps: Scalar
 ) -> Schedule:
     """Rise in a straight line to `peak_value`, and stay. With no warm-up, start there.
 
@@ -90,4 +88,4 @@ def warmup_constant_schedule(
         >>> float(gradtx.warmup_constant_schedule(0.0, 1.0, warmup_steps=0)(0))
         1.0
     """
-    return with_warmup(checks.finite("peak_value", peak_value), warmup_steps, init_value)
+    return with_warmup(peak_value, warmup_steps, init_value)

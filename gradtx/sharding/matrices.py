@@ -1,4 +1,4 @@
-"""Work on whole matrices, dealt out among devices so that none repeats another's."""
+"""Work on whole matrices, shared out among devices so that none repeats another's."""
 
 import collections
 import itertools
@@ -31,11 +31,11 @@ def map_matrices(
     splits: Sequence[Split],
     views: Sequence[Axes],
 ) -> list[jax.Array]:
-    """Apply `function` to the matrices of each leaf, of which this device may hold a piece."""
+    """Apply `function` to the matrices of each leaf, of which this device may hold a shard."""
     mesh = mesh_of(leaves)
 
-    def on_pieces(leaves: Sequence[jax.Array]) -> list[jax.Array]:
-        return _on_pieces(function, leaves, splits, views)
+    def on_shards(leaves: Sequence[jax.Array]) -> list[jax.Array]:
+        return _on_shards(function, leaves, splits, views)
 
     def on_mesh(leaves: Sequence[jax.Array]) -> list[jax.Array]:
         return jax.shard_map(
@@ -46,24 +46,24 @@ def map_matrices(
         )(leaves)
 
     if not leaves or mesh.empty:
-        return on_pieces(leaves)
-    run = on_pieces if mesh.manual_axes or mesh.size == 1 else on_mesh
+        return on_shards(leaves)
+    run = on_shards if mesh.manual_axes or mesh.size == 1 else on_mesh
     specs = [jax.typeof(leaf).sharding.spec for leaf in leaves]
     return jax.jit(with_auto_axes(run, mesh, specs))(list(leaves))
 
 
-def _on_pieces(
+def _on_shards(
     function: StackFunction,
-    pieces: Sequence[jax.Array],
+    shards: Sequence[jax.Array],
     splits: Sequence[Split],
     views: Sequence[Axes],
 ) -> list[jax.Array]:
-    """Inside `pmap` or `shard_map`. A piece that holds whole matrices needs no other device."""
+    """Inside `pmap` or `shard_map`. A shard that holds whole matrices needs no other device."""
     cuts = [
         {d: axes for d, axes in enumerate(split) if axes and d in view.inputs + view.outputs}
         for split, view in zip(splits, views, strict=True)
     ]
-    wholes = list(pieces)
+    wholes = list(shards)
     for index, cut in enumerate(cuts):
         for dimension, axes in cut.items():
             wholes[index] = jax.lax.all_gather(wholes[index], axes, axis=dimension, tiled=True)
@@ -94,11 +94,11 @@ def _on_wholes(
         kind = stack.shape[1:], stack.dtype, jax.typeof(stack).manual_axis_type, sharers[index[0]]
         groups[kind].append(index)
     own: dict[MeshAxes, dict[Any, jax.Array]] = collections.defaultdict(dict)
-    dealt = 0
+    assigned = 0
     for members in groups.values():
         joined, axes = jnp.concatenate([stacks[index] for index in members]), sharers[members[0][0]]
-        done = _own_share(function, joined, axes, dealt) if axes else function(joined)
-        dealt += len(joined)
+        done = _own_share(function, joined, axes, assigned) if axes else function(joined)
+        assigned += len(joined)
         ends = list(itertools.accumulate(len(stacks[index]) for index in members))
         own[axes].update(zip(members, jnp.split(done, ends[:-1]), strict=True))
     # The sum comes last, so that no device waits for another before it has done all its share.
@@ -115,10 +115,12 @@ def _cost(stack: jax.Array) -> int:
     return min(stack.shape[1:]) ** 2 * max(stack.shape[1:])
 
 
-def _own_share(function: StackFunction, stack: jax.Array, axes: MeshAxes, dealt: int) -> jax.Array:
-    """The results for this device's matrices, and zeros. The deal goes on from `dealt` earlier."""
+def _own_share(
+    function: StackFunction, stack: jax.Array, axes: MeshAxes, assigned: int
+) -> jax.Array:
+    """The results for this device's matrices, and zeros. `assigned` went before."""
     devices, stack = jax.lax.axis_size(axes), as_varying(stack, axes)
-    first = (jax.lax.axis_index(axes) - dealt) % devices
+    first = (jax.lax.axis_index(axes) - assigned) % devices
     places = first + jnp.arange(0, len(stack), devices, dtype=first.dtype)
     own = stack.at[places].get(mode="clip")
     done = jax.lax.cond(first < len(stack), function, jnp.zeros_like, own)

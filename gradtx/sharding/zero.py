@@ -78,11 +78,11 @@ class _Sharded(Wrapper):
         return pending
 
 
-@checks.names_errors
+@checks.checked
 def shard_optimizer(
     tx: AnyTransform, axis_name: Any, *, elementwise: bool = False, param_specs: PyTree = None
 ) -> Transform:
-    """Let each device hold and update one piece of the optimizer's state.
+    """Let each device hold and update one shard of the optimizer's state.
 
     Call `init` and `update` inside `pmap` or `shard_map`. `update` takes the averaged gradient and
     returns whole updates. Trust ratios and global clipping use the norms of whole leaves. A leaf
@@ -94,7 +94,7 @@ def shard_optimizer(
         elementwise: Your word that the transforms in `tx` that are not gradtx's take no norm or
             other reduction, as with `optax.adamw`. gradtx transforms inside them stay right.
         param_specs: In `shard_map`, the `in_specs` of parameters that are already split, so that
-            their norms cover all pieces. Their updates are returned split in the same way.
+            their norms cover all shards. Their updates are returned split in the same way.
 
     Examples:
         >>> tx = gradtx.shard_optimizer(gradtx.clip_by_global_norm(1.0), "data")
@@ -106,9 +106,9 @@ def shard_optimizer(
     inner, axes = as_stage("tx", tx), as_axes(axis_name)
     checks.require(len(axes) == 1, f"axis_name must name one mapped axis, not {axis_name!r}.")
     checks.require(
-        checks.flag("elementwise", elementwise) or not inner.holds(Foreign),
+        elementwise or not inner.holds(Foreign),
         "tx holds a transform that is not gradtx's. If it takes a norm, it would see only one "
-        "piece of each leaf and be silently wrong. Use gradtx's version, or data_parallel, or "
+        "shard of each leaf and be silently wrong. Use gradtx's version, or data_parallel, or "
         "pass elementwise=True if it works element by element.",
     )
     return as_transform(_Sharded(inner, axes, param_specs))
@@ -160,10 +160,10 @@ def state_specs(
     # MeshAxes that share a dimension are listed in the order that `param_specs` gives them.
     orders = [axes for split in given.values() for axes in split]
 
-    def spec(whole: Any, *pieces: Any) -> PartitionSpec:
+    def spec(whole: Any, *shards: Any) -> PartitionSpec:
         split = []
         for dimension, size in enumerate(whole.shape):
-            axes = {a for a, p in zip(sizes, pieces, strict=True) if p.shape[dimension] != size}
+            axes = {a for a, p in zip(sizes, shards, strict=True) if p.shape[dimension] != size}
             split.append(next((o for o in orders if set(o) == axes), tuple(axes)))
         return spec_of(tuple(split))
 

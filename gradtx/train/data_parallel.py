@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from gradtx.base import AnyTransform, PyTree, checks
 from gradtx.base.dtypes import widen_tree
-from gradtx.combinators.bad_steps import checked_spike_factor
+from gradtx.combinators.bad_steps import SpikeFactor
 from gradtx.combinators.chain import chain
 from gradtx.engine import as_stage, as_transform
 from gradtx.optimizers.gradient_noise import NoiseTracker, track_noise
@@ -90,7 +90,7 @@ class DataParallel:
         Args:
             state: The current state.
             batch: The global batch, as NumPy or JAX arrays. With several processes, each passes
-                its own rows.
+                its own examples.
 
         Returns:
             The new state, and a dict with `loss`, `grad_norm`, all that `gradtx.metrics` gives,
@@ -124,7 +124,7 @@ class DataParallel:
 
         Args:
             state: The state to evaluate. It stays usable.
-            batches: The batches, as for `step`, but with any number of rows.
+            batches: The batches, as for `step`, but with any number of examples.
             eval_fn: `eval_fn(params, batch)` returns a tree of batch means, which are weighted by
                 `weight_fn`, and integer counts, which are summed. It gets `model_state=` if the
                 state has one, and no key. By default it is `loss_fn`.
@@ -151,7 +151,7 @@ class DataParallel:
                 raise FloatingPointError(
                     f"data_parallel: the last {in_a_row} steps, up to step {int(state.step)}, were "
                     "all skipped for their gradients. Look for NaN in the data and the loss, or "
-                    "restore a checkpoint and lower the rate. To go on, raise max_skips."
+                    "restore a checkpoint and lower the learning rate. To go on, raise max_skips."
                 )
             self._steps_until_check = self._max_skips - in_a_row
         self._steps_until_check -= 1
@@ -248,12 +248,12 @@ def _specs(shardings: PyTree) -> PyTree:
     return jax.tree.map(lambda sharding: sharding.spec, shardings)
 
 
-@checks.names_errors
+@checks.checked
 def data_parallel(
     loss_fn: Callable[..., Any],
     tx: AnyTransform,
     mesh: Mesh | None = None,
-    microbatches: int = 1,
+    microbatches: checks.Count = 1,
     weight_fn: Callable[[PyTree], Any] | None = None,
     shard: Literal["none", "state", "params"] = "state",
     noise_scale: bool = False,
@@ -262,23 +262,24 @@ def data_parallel(
     axis_name: Any = "data",
     span_devices: bool | None = None,
     skip_nonfinite: bool = True,
-    max_skips: int = 50,
-    spike_factor: float | None = None,
+    max_skips: checks.Count = 50,
+    spike_factor: SpikeFactor | None = None,
     loss_scaling: LossScaling = LossScaling(),  # noqa: B008 (it is immutable)
-    sam_radius: float | None = None,
+    sam_radius: checks.NonNegative | None = None,
 ) -> DataParallel:
     """Train on all devices, with the result of one device on the whole batch.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss of the rows that it is given. With
-            a model state or `has_aux` it returns a tuple: the loss, the state, then `aux`. If
-            a row's loss depends on other rows, as a contrastive one does, pass `span_devices=True`.
+        loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given.
+            With a model state or `has_aux` it returns a tuple: the loss, the state, then `aux`. If
+            an example's loss depends on other examples, as a contrastive one does, pass
+            `span_devices=True`.
         tx: Any transform, gradtx's or Optax's, but no line search. It gets the batch's loss and
             weight as the keywords `value` and `weight`.
         mesh: The devices; by default all of them, on one axis.
-        microbatches: Into how many parts each device cuts its rows, to save memory.
+        microbatches: Into how many parts each device cuts its examples, to save memory.
         weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
-            unmasked tokens; by default, the rows.
+            unmasked tokens; by default, the examples.
         shard: What to split across devices: nothing, the optimizer's state, or the parameters too.
         noise_scale: Whether to measure the gradient's noise between devices and microbatches, and
             report a smoothed `noise_scale`. Unless `tx` tracks the noise itself, the optimizer
@@ -286,9 +287,9 @@ def data_parallel(
         has_aux: Whether `loss_fn` returns auxiliary outputs, combined as in `value_and_grad`.
         axis_name: The mesh's data axis, or a tuple of them.
         span_devices: Whether each microbatch is one array over all devices, so that BatchNorm or a
-            contrastive loss sees all its rows. That costs one reduction of the gradient for each
-            microbatch instead of each step. By default it is on when there is a model state, or
-            the loss names the data axis in a sharding.
+            contrastive loss sees all its examples. That costs one reduction of the gradient for
+            each microbatch instead of each step. By default it is on when there is a model state,
+            or the loss names the data axis in a sharding.
         skip_nonfinite: Whether a step changes nothing but the counters if its gradient or model
             state is not finite, or its weight is 0. Turning this off turns loss scaling off too.
         max_skips: After this many skipped steps in a row, `step` raises.
@@ -303,18 +304,15 @@ def data_parallel(
         >>> float(metrics["loss"]), float(state.params)
         (9.0, 3.0)
     """
-    objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
-    stage, noise_scale = as_stage("tx", tx), checks.flag("noise_scale", noise_scale)
+    objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches)
+    stage = as_stage("tx", tx)
     if noise_scale and not stage.holds(NoiseTracker):
         stage = as_stage("tx", chain(track_noise(), tx))
-    checks.one_of("shard", shard, ("none", "state", "params"))
-    span_devices = None if span_devices is None else checks.flag("span_devices", span_devices)
     if mesh is None:
         checks.require(len(as_axes(axis_name)) == 1, "without a mesh, axis_name must be one name.")
         mesh = Mesh(np.array(jax.devices()), as_axes(axis_name))
     if not isinstance(loss_scaling, LossScaling):
         raise TypeError(f"data_parallel: loss_scaling must be a LossScaling, not {loss_scaling!r}.")
-    skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
     checks.require(skip_nonfinite or spike_factor is None, "spike_factor needs skip_nonfinite.")
     training = Training(
         objective=objective,
@@ -323,9 +321,9 @@ def data_parallel(
         axes=data_axes(mesh, axis_name),
         span_devices=span_devices,
         skip_nonfinite=skip_nonfinite,
-        spike_factor=checked_spike_factor(spike_factor),
+        spike_factor=spike_factor,
         loss_scaling=loss_scaling,
         noise_scale=noise_scale,
-        sam_radius=None if sam_radius is None else checks.non_negative("sam_radius", sam_radius),
+        sam_radius=sam_radius,
     )
-    return DataParallel(training, shard, checks.count("max_skips", max_skips))
+    return DataParallel(training, shard, max_skips)

@@ -1,4 +1,4 @@
-"""An evaluation pass in which every row counts once."""
+"""An evaluation pass in which every example counts once."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradtx.base import PyTree
-from gradtx.data import count_rows
+from gradtx.data import batch_size_of
 from gradtx.train.global_batch import Feeder
 from gradtx.train.mesh_gradient import spanning_devices, tolerating_explicit_axes
 from gradtx.train.outputs import sort_outputs
@@ -50,7 +50,7 @@ def evaluate(
         settle()
     if totals is None:
         raise ValueError(
-            "data_parallel: evaluate got no rows with any weight. "
+            "data_parallel: evaluate got no examples with any weight. "
             "An iterator such as minibatches is used up after one pass: make a new one."
         )
     return jax.tree.map(lambda x: x if x.dtype == np.int64 else x / total_weight, totals)
@@ -74,16 +74,16 @@ def _measure(
     mesh = training.mesh.abstract_mesh
     row_spec = PartitionSpec(*jax.typeof(jax.tree.leaves(batch)[0]).sharding.spec[:1])
     function = tolerating_explicit_axes(eval_fn, mesh.explicit_axes, splits, row_spec)
-    rows = count_rows("data_parallel", batch)
+    rows = batch_size_of("data_parallel", batch)
 
     def run(params: PyTree, batch: PyTree, given: dict[str, Any]) -> tuple[jax.Array, PyTree]:
         def result_of(batch: PyTree) -> PyTree:
             return spanning_devices(lambda: function(params, batch, **given), training.axes)
 
         outputs = sort_outputs("data_parallel", result_of(batch), batch, result_of)
-        if jax.tree.leaves(outputs.per_row):
+        if jax.tree.leaves(outputs.per_example):
             raise ValueError(
-                "data_parallel: evaluate's function returned a value for each row. "
+                "data_parallel: evaluate's function returned a value for each example. "
                 "Return means over the batch, or integer counts."
             )
         results = (training.objective.weight(batch, rows), outputs.shared)

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_key
-from gradtx.data import check_divides, count_rows
+from gradtx.data import batch_size_of, check_divides
 from gradtx.sharding.mesh import size_of
 from gradtx.tree.shards import MeshAxes
 
@@ -31,7 +31,7 @@ def _is_global(array: Any) -> bool:
 
 
 class Feeder:
-    """Turns this process's rows into a global batch that is split over the data axes."""
+    """Turns this process's examples into a global batch that is split over the data axes."""
 
     def __init__(self, caller: str, mesh: Mesh, axes: MeshAxes) -> None:
         self._caller = caller
@@ -42,17 +42,17 @@ class Feeder:
 
     def batch(self, batch: PyTree, microbatches: int) -> PyTree:
         """The global batch."""
-        rows = count_rows(self._caller, batch) * self._feeding_processes(batch)
+        rows = batch_size_of(self._caller, batch) * self._feeding_processes(batch)
         check_divides(self._caller, rows, self._devices, microbatches)
         return jax.tree.map(self._place_rows, batch)
 
     def exact_parts(self, batch: PyTree) -> list[PyTree]:
-        """Any number of rows as global batches: those that split evenly, and the rest whole."""
+        """Any number of examples as global batches: those that split evenly, and the rest whole."""
         processes = self._feeding_processes(batch)
         leaves = jax.tree.leaves(batch)
         # A process's share of a short last batch may be empty.
         empty = processes > 1 and all(len(leaf) == 0 for leaf in leaves)
-        counts = np.array([0 if empty else count_rows(self._caller, batch)])
+        counts = np.array([0 if empty else batch_size_of(self._caller, batch)])
         if processes > 1:
             counts = multihost_utils.process_allgather(counts, tiled=True)
         even = int(counts.min() - counts.min() % (self._devices // processes))
@@ -79,7 +79,7 @@ class Feeder:
         own = self._rows.addressable_devices_indices_map((self._devices,)).values()
         if len({str(index) for index in own}) * self._processes != self._devices:
             raise ValueError(
-                f"{self._caller}: several processes share the same rows on this mesh, so they "
+                f"{self._caller}: several processes share the same examples on this mesh, so they "
                 "cannot each feed their own. Keep the model axis within a process, or pass "
                 "global arrays, as jax.make_array_from_process_local_data builds them."
             )

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.base import PyTree
-from gradtx.data import check_divides, count_rows
+from gradtx.data import batch_size_of, check_divides
 from gradtx.sharding.mesh import size_of, spec_of
 from gradtx.train.microbatches import Inputs, Means, mean_over_parts
 from gradtx.train.objective import Objective
@@ -92,7 +92,7 @@ def spread(
     scatter: Sequence[int | None],
     span_devices: bool | None,
 ) -> Means:
-    """The means of a batch whose rows lie along `axes`. Call it inside `with_auto_axes`.
+    """The means of a batch whose examples lie along `axes`. Call it inside `with_auto_axes`.
 
     Args:
         objective: The loss.
@@ -106,7 +106,7 @@ def spread(
         span_devices: Whether a microbatch is one array over all devices, or one for each.
             With None it is one for each, unless the loss cannot run that way.
     """
-    rows = count_rows(objective.caller, batch)
+    rows = batch_size_of(objective.caller, batch)
     check_divides(objective.caller, rows, size_of(axes, mesh.shape), objective.microbatches)
 
     def tolerant(explicit: MeshAxes) -> Objective:
@@ -119,7 +119,7 @@ def spread(
             model_axes = tuple(axis for axis in mesh.explicit_axes if axis not in axes)
             return _per_device(tolerant(model_axes), inputs, batch, axes, scatter)
         except ValueError as error:
-            # On one device's rows JAX refuses a sharding that names a data axis, now Manual.
+            # On one device's examples JAX refuses a sharding that names a data axis, now Manual.
             if span_devices is False or "Manual" not in str(error):
                 raise
     spanning = tolerant(mesh.explicit_axes)

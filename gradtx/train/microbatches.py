@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_array, is_trainable, wide_dtype, widen
 from gradtx.base.numerics import divide_or
-from gradtx.data import check_divides, count_rows
+from gradtx.data import batch_size_of, check_divides
 from gradtx.precision.loss_scaling import uses_float16
 from gradtx.train.noise import check_parts, noise_norm, part_squares
 from gradtx.train.objective import Objective, fold_keys, with_keys_of
@@ -45,7 +45,7 @@ class Means(NamedTuple):
 
     @classmethod
     def specs(cls, grads: list[PartitionSpec], rows: PartitionSpec) -> "Means":
-        """How the results are split: the gradients and per-row outputs as given, nothing else."""
+        """The gradients and per-example outputs are split as given, and nothing else is."""
         whole = PartitionSpec()
         return cls(whole, whole, grads, Outputs(whole, rows), whole, whole, whole)
 
@@ -83,16 +83,17 @@ def mean_over_parts(
     Args:
         objective: The loss.
         inputs: Its inputs, which are the same on every device.
-        batch: This device's rows.
+        batch: This device's examples.
         axes: The mapped axes over which the batch is split.
         reduce: Sums the gradient over `axes`, in place of `psum`.
     """
     count = objective.microbatches
     devices = jax.lax.axis_size(axes) if axes else 1
-    rows = count_rows(objective.caller, batch)
+    rows = batch_size_of(objective.caller, batch)
     check_divides(objective.caller, rows * devices, devices, count)
     check_parts(objective, devices * count)
-    # Microbatch m takes rows m, m + count, ...: the same rows however many devices share them.
+    # Microbatch m takes examples m, m + count, ...: the same examples however many devices share
+    # them.
     parts = jax.tree.map(lambda x: jnp.swapaxes(_reshape(x, rows // count, count), 0, 1), batch)
     weights, mean_weight = _relative_weights(objective, parts, rows // count, axes)
     # Made varying, the parameters get this device's own gradient, and not a sum at every use.
@@ -112,8 +113,8 @@ def mean_over_parts(
             grads = [total + grad for total, grad in zip(totals, grads, strict=True)]
         return (grads, model_state), (*outputs, squares)
 
-    # Dividing the loss spares a pass over the gradient, but in a narrow dtype only a power of two
-    # divides exactly. Any other factor of the number of parts waits for the float32 sum.
+    # Dividing the loss spares a pass over the gradient, but in a low-precision dtype only a power
+    # of two divides exactly. Any other factor of the number of parts waits for the float32 sum.
     early = math.gcd(count * devices, 2**30)
     late = count * devices // early
     each = (parts, weights / early, first_part + jnp.arange(count, dtype=jnp.int32))
@@ -129,13 +130,15 @@ def mean_over_parts(
         grads = reduce(grads) if reduce else jax.lax.psum(grads, axes)
     shares = weights / (count * devices)
     loss, shared, squares = combine((losses, aux.shared, squares), shares, axes)
-    per_row = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1).reshape(rows, *x.shape[2:]), aux.per_row)
+    per_example = jax.tree.map(
+        lambda x: jnp.swapaxes(x, 0, 1).reshape(rows, *x.shape[2:]), aux.per_example
+    )
     if axes and model_state is not None:
         model_state = _merged(inputs.model_state, model_state, shares.sum(), axes)
     grads = [grad / late for grad in grads]
     scale = None if scales is None else inputs.loss_scale
     weight = mean_weight * count * devices
-    return Means(loss, weight, grads, Outputs(shared, per_row), model_state, scale, squares)
+    return Means(loss, weight, grads, Outputs(shared, per_example), model_state, scale, squares)
 
 
 def _reshape(x: Any, *leading: int) -> jax.Array:

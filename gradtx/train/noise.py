@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gradtx.base import PyTree
 from gradtx.base.numerics import divide_or
-from gradtx.data import count_rows
+from gradtx.data import batch_size_of
 from gradtx.optimizers.gradient_noise import PartSquares
 from gradtx.train.objective import Objective
 from gradtx.tree.norms import norm_of_leaves
@@ -36,9 +36,9 @@ def part_squares(
     objective: Objective, weighted_norm: jax.Array, weight: jax.Array, batch: PyTree
 ) -> PartSquares:
     """One part's entry, from the norm of its gradient times its `weight`."""
-    rows = jnp.array(count_rows(objective.caller, batch), jnp.int32)
+    rows = jnp.array(batch_size_of(objective.caller, batch), jnp.int32)
     if objective.weight_fn is not None:
-        # The tokens of a sequence are not independent, so rows are counted, but not padding.
+        # The tokens of a sequence are not independent, so examples are counted, but not padding.
         each = jax.vmap(lambda row: objective.weight(jax.tree.map(lambda x: x[None], row), 1))
         rows = jnp.sum(each(batch) != 0, dtype=jnp.int32)
     norm = divide_or(0, weighted_norm, weight.astype(weighted_norm.dtype))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import PyTree, checks
+from gradtx.base import PyTree
 from gradtx.base.dtypes import as_float, is_array, is_key, is_trainable
 
 
@@ -40,16 +40,6 @@ class Objective:
     has_aux: bool
     microbatches: int
     noise_leaves: tuple[int, ...] | None = None
-
-    @classmethod
-    def checked(cls, loss_fn: Any, weight_fn: Any, has_aux: Any, microbatches: Any) -> "Objective":
-        checks.function("loss_fn", loss_fn)
-        if weight_fn is not None:
-            checks.function("weight_fn", weight_fn)
-        has_aux = checks.flag("has_aux", has_aux)
-        return cls(
-            checks.caller(), loss_fn, weight_fn, has_aux, checks.count("microbatches", microbatches)
-        )
 
     def of(self, build_params: Callable[[Any], PyTree]) -> "Objective":
         """This objective as a function of what the parameters are built from."""

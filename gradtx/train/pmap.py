@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_key
-from gradtx.data import check_divides, count_rows
+from gradtx.data import batch_size_of, check_divides
 
 
 def _split_dimension(spec: PartitionSpec) -> int | None:
@@ -29,7 +29,7 @@ def replicate(
     Args:
         tree: Whole arrays, such as parameters or a restored checkpoint.
         specs: From `state_specs`, for a state that `shard_optimizer` splits. Each device then
-            gets its piece. A prefix of `tree` will do, with `jax.P()` for whole leaves.
+            gets its shard. A prefix of `tree` will do, with `jax.P()` for whole leaves.
         devices: This process's devices; by default all of them.
 
     Examples:
@@ -59,7 +59,7 @@ def unreplicate(tree: PyTree, specs: PyTree = None) -> PyTree:
 
     Args:
         tree: A result of `pmap`.
-        specs: As for `replicate`. The pieces of a split state are then put together.
+        specs: As for `replicate`. The shards of a split state are then put together.
 
     Examples:
         >>> gradtx.unreplicate(gradtx.replicate(jnp.ones(3))).tolist()
@@ -85,7 +85,7 @@ def unreplicate(tree: PyTree, specs: PyTree = None) -> PyTree:
 
 
 def split_batch(batch: PyTree, *, devices: Sequence[Any] | None = None) -> PyTree:
-    """Reshape this process's rows to `(devices, rows / devices, ...)`, ready for `pmap`.
+    """Reshape this process's examples to `(devices, examples / devices, ...)`, ready for `pmap`.
 
     Examples:
         >>> rows = np.zeros((4 * jax.local_device_count(), 3))
@@ -93,6 +93,6 @@ def split_batch(batch: PyTree, *, devices: Sequence[Any] | None = None) -> PyTre
         True
     """
     count = jax.local_device_count() if devices is None else len(devices)
-    rows = count_rows("split_batch", batch)
+    rows = batch_size_of("split_batch", batch)
     check_divides("split_batch", rows, count, 1)
     return jax.tree.map(lambda leaf: leaf.reshape(count, rows // count, *leaf.shape[1:]), batch)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from gradtx.base import PyTree, Scalar, Transform
-from gradtx.base.dtypes import typed_like, widen_tree
+from gradtx.base.dtypes import is_low_precision, typed_like, widen_tree
 from gradtx.base.numerics import divide_or, increment, zero_count
 from gradtx.combinators.bad_steps import judge, no_skips
 from gradtx.engine import Scope, as_stage
@@ -26,6 +26,7 @@ from gradtx.train.microbatches import (
 from gradtx.train.objective import Objective, fold_keys, with_keys_of
 from gradtx.train.outputs import Outputs
 from gradtx.train.state import Shardings, TrainState
+from gradtx.tree import FlatTree
 from gradtx.tree.norms import norm_of_leaves
 from gradtx.tree.shards import MeshAxes
 from gradtx.tree.updates import apply_updates
@@ -49,13 +50,17 @@ class Training:
     def first_state(self, params: PyTree, model_state: PyTree, key: Any) -> TrainState:
         # Copies, so that donating the state leaves the caller's arrays alive.
         params, model_state, key = jax.tree.map(_strong_copy, (params, model_state, key))
+        trained = self._trained(params)
+        master, frozen = FlatTree(first_masters(trained)), set(trained.params) - set(trained.active)
+        # In place of None, flax.serialization still reads the copy that a frozen leaf once had.
+        holes = {trained.tree.keys[i]: None for i in frozen if is_low_precision(trained.params[i])}
         return TrainState(
             step=zero_count(),
             params=params,
             opt_state=self.tx.init(widen_tree(params)),
             model_state=model_state,
             key=key,
-            master=first_masters(self._trained(params)),
+            master=master.replace(holes),
             skips=no_skips(),
             loss_scale=self.loss_scaling.first_state(),
         )
@@ -122,7 +127,7 @@ class Training:
         batch: PyTree,
         unfrozen: list[int],
     ) -> tuple[Means, jax.Array]:
-        """The batch's means, with the gradient in the optimizer's pieces, and its norm."""
+        """The batch's means, with the gradient in the optimizer's shards, and its norm."""
         has_model_state = bool(jax.tree.leaves(state.model_state))
         inputs = Inputs(
             params=state.params,
@@ -151,7 +156,7 @@ class Training:
     def _moved(
         self, shardings: Shardings, state: TrainState, means: Means, keywords: dict[str, Any]
     ) -> TrainState:
-        """The state after an update. The optimizer sees no dtype narrower than float32."""
+        """The state after an update. The optimizer sees no dtype below float32."""
         wide = self._weights(state)
         gradient = gradient_tree(state.params, means.grads)
         updates, opt_state = self.tx.update(gradient, state.opt_state, wide, **keywords)

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.base import PyTree, checks
-from gradtx.data import count_rows
+from gradtx.data import batch_size_of
 from gradtx.sharding.mesh import as_axes, mapped_size, size_of, split_of
 from gradtx.train.mesh_gradient import spread
 from gradtx.train.microbatches import (
@@ -24,11 +24,11 @@ from gradtx.train.parameters import refuse_settings
 from gradtx.tree.shards import MeshAxes, mesh_of, with_auto_axes
 
 
-@checks.names_errors
+@checks.checked
 def value_and_grad(
     loss_fn: Callable[..., Any],
     axis_name: Any = None,
-    microbatches: int = 1,
+    microbatches: checks.Count = 1,
     weight_fn: Callable[[PyTree], Any] | None = None,
     *,
     has_aux: bool = False,
@@ -42,19 +42,20 @@ def value_and_grad(
     microbatch's activations at a time, sums in at least float32, and reduces over devices once.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss of the rows that it is given. If
+        loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given. If
             `f` gets a key, `loss_fn` gets `key=`, a different one for each device and microbatch.
-        axis_name: The axis over which the rows are split, or a tuple of them. Inside `pmap` or
+        axis_name: The axis over which the examples are split, or a tuple of them. Inside `pmap` or
             `shard_map` it is required. Under plain `jit` it is read from the batch's type on an
             Explicit mesh, and is "data", or the only axis, on an Auto mesh.
-        microbatches: Into how many parts each device cuts its rows.
+        microbatches: Into how many parts each device cuts its examples.
         weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
-            unmasked tokens; by default, the rows. A part of weight 0 adds nothing.
+            unmasked tokens; by default, the examples. A part of weight 0 adds nothing.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. In `aux`, floats are averaged like the
-            loss, integers are summed, and arrays with an entry for each row keep their rows.
+            loss, integers are summed, and arrays with an entry for each example keep their
+            examples.
         span_devices: Under plain `jit`, keep each microbatch as one array over all devices. Use
-            it if the loss mixes rows. It costs one reduction of the gradient for each microbatch.
-            By default it is on only if the loss names the data axis in a sharding.
+            it if the loss mixes examples. It costs one reduction of the gradient for each
+            microbatch. By default it is on only if the loss names the data axis in a sharding.
         noise: Whether `f` returns a `GradientNoise` as well, third, for `track_noise`. It comes
             from the gradients of the devices and microbatches, of which there must be two or more.
 
@@ -64,10 +65,8 @@ def value_and_grad(
         >>> float(loss), float(grad)
         (5.0, 2.5)
     """
-    objective = Objective.checked(loss_fn, weight_fn, has_aux, microbatches)
+    objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches)
     axes = as_axes(axis_name)
-    span_devices = None if span_devices is None else checks.flag("span_devices", span_devices)
-    noise = checks.flag("noise", noise)
 
     def loss_and_grad(
         params: PyTree, batch: PyTree, key: jax.Array | None = None
@@ -91,7 +90,7 @@ def value_and_grad(
 def _unmapped(
     objective: Objective, inputs: Inputs, batch: PyTree, axes: MeshAxes, span_devices: bool | None
 ) -> Means:
-    rows = count_rows(objective.caller, batch)
+    rows = batch_size_of(objective.caller, batch)
     leaves = jax.tree.leaves(batch)
     mesh = mesh_of(leaves)
     if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
@@ -127,13 +126,13 @@ def _unmapped(
             span_devices=span_devices,
         )
 
-    per_row = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
-    out_specs = Means.specs(specs, per_row)
+    per_example = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
+    out_specs = Means.specs(specs, per_example)
     return jax.jit(with_auto_axes(run, mesh, out_specs))(inputs._replace(params=trained), batch)
 
 
 def _likely_data_axes(mesh: AbstractMesh, spec: PartitionSpec) -> MeshAxes:
-    """A guess costs only time: the mean is the same over any split of the rows."""
+    """A guess costs only time: the mean is the same over any split of the examples."""
     if mesh.explicit_axes:
         return as_axes(spec[0])
     if "data" in mesh.axis_names:

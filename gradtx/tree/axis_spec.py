@@ -144,7 +144,7 @@ class FoundAxes(dict[str, Axes]):
         return table_text(lines, "<" * len(lines[0]))
 
 
-@checks.names_errors
+@checks.checked
 def find_axes(params: PyTree, *, stacked: Choice = None, axes: AxesByGlob = None) -> FoundAxes:
     """What each leaf's axes mean, as Muon sees them: a dict of `Axes` that prints as a table.
 

@@ -69,9 +69,9 @@ def sum_over_devices(parts: Sequence[jax.Array], axes: Sequence[MeshAxes]) -> li
     for members in groups.values():
         packed = jnp.concatenate([parts[index].ravel() for index in members])
         ends = np.cumsum([parts[index].size for index in members])
-        pieces = jnp.split(jax.lax.psum(packed, axes[members[0]]), ends[:-1])
-        for index, piece in zip(members, pieces, strict=True):
-            totals[index] = piece.reshape(parts[index].shape)
+        shards = jnp.split(jax.lax.psum(packed, axes[members[0]]), ends[:-1])
+        for index, shard in zip(members, shards, strict=True):
+            totals[index] = shard.reshape(parts[index].shape)
     return totals
 
 

@@ -45,7 +45,7 @@ NUMBERS = [
     (name, argument.name)
     for name in VALID
     for argument in inspect.signature(getattr(gradtx, name)).parameters.values()
-    if str(argument.annotation).startswith("float |")
+    if re.match(r"(typing\.\w+\[)*float \|", str(argument.annotation))
 ]
 
 

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -132,3 +134,22 @@ def test_between_nnx_optimizers():
     new.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
     assert_close(new.opt_state[0].mu["bias"][...], jnp.full(2, 0.19))
     assert_close(gradtx.metrics(new)["learning_rate"], RATE(1))
+
+
+def test_adafactor_moves_over_from_optax():
+    ours, theirs = (lib.adafactor(RATE, 4, momentum=0.5) for lib in (gradtx, optax))
+    params, old = train(theirs, START, EARLY)
+    state = gradtx.adopt_state(ours.init(params), old)
+    assert_close(train(ours, params, LATE, state)[0], train(theirs, START, GRADS)[0])
+
+
+def test_a_declared_state_is_matched_by_its_kind_and_not_by_its_name():
+    def with_kind(kind, name):
+        roles = {"seen": "count", "trace": "moment", "hyperparams": "moment"}
+        return gradtx.declare_state(kind, **roles)(collections.namedtuple(name, roles))
+
+    old = with_kind("mine", "Old")(jnp.array(5), jnp.ones(2), jnp.ones(2))
+    zeros = jax.tree.map(jnp.zeros_like, tuple(old))
+    assert_equal(tuple(gradtx.adopt_state(with_kind("mine", "New")(*zeros), old)), tuple(old))
+    with pytest.raises(ValueError, match="would be lost"):
+        gradtx.adopt_state(with_kind("other", "Old")(*zeros), old)

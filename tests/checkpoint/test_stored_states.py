@@ -2,12 +2,22 @@
 
 import flax.serialization
 import jax
+import jax.numpy as jnp
 import pytest
 
 import gradtx
 from tests import catalogue
-from tests.stored_states import FIXTURES, OPTIMIZERS, own_run, stepped, trainer, training_run
-from tests.trees import assert_close
+from tests.stored_states import (
+    FIXTURES,
+    OPTIMIZERS,
+    attention_run,
+    frozen_trainer,
+    own_run,
+    stepped,
+    trainer,
+    training_run,
+)
+from tests.trees import assert_close, assert_equal
 
 FORMATS = pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
 
@@ -34,3 +44,31 @@ def test_a_training_checkpoint(folder):
     assert resumed.key == whole.key
     # Each device rounds its bfloat16 gradient, and the checkpoint was made on two, not eight.
     assert_close(resumed._replace(key=None), whole._replace(key=None), rtol=2**-7, atol=1e-4)
+
+
+def test_a_checkpoint_that_has_master_weights_for_frozen_leaves():
+    dp = frozen_trainer()
+    restored = gradtx.restore(FIXTURES / "format_1" / "frozen_run", training_run(dp, 0))
+    assert restored.master is None
+    resumed, whole = training_run(dp, 3, restored), training_run(dp, 6)
+    assert_close((resumed.params, resumed.opt_state), (whole.params, whole.opt_state), rtol=1e-4)
+
+
+def test_a_muon_that_took_attention_biases_for_matrices():
+    """The changelog's two upgrade steps."""
+    as_before = gradtx.muon(0.1, axes={"*/bias": gradtx.Axes(kind="matrix")})
+    content = (FIXTURES / "format_1" / "muon_attention.msgpack").read_bytes()
+    params, old = flax.serialization.from_bytes(attention_run(as_before, 0), content)
+    assert_close(attention_run(as_before, 3, (params, old)), attention_run(as_before, 6), atol=2e-5)
+
+    state = gradtx.adopt_state(gradtx.muon(0.1).init(params), old, drop="*/bias")
+    new, old = (s[0].inner_states["muon"].inner_state[0] for s in (state, old))
+    assert_equal((new.count, new.mu["out"]), (old.count, old.mu["out"]))
+
+
+def test_flax_still_reads_master_weights_for_frozen_leaves():
+    params = {"base": jnp.ones(2, jnp.bfloat16), "head": jnp.ones(2, jnp.bfloat16)}
+    tx = gradtx.chain(gradtx.sgd(0.1), gradtx.freeze("base"))
+    state = gradtx.data_parallel(lambda p, x: 0.0, tx).init(params)
+    old = state._replace(master=dict.fromkeys(params, jnp.ones(2)))
+    assert_equal(flax.serialization.from_bytes(state, flax.serialization.to_bytes(old)), old)

@@ -204,3 +204,56 @@ def test_data_parallel_descends_in_the_complex_plane():
     dp = gradtx.data_parallel(lambda z, x: jnp.mean(jnp.abs(z - x) ** 2), gradtx.sgd(0.5))
     state, _ = dp.step(dp.init(0j), np.full(8, 3 + 4j, np.complex64))
     assert_close(state.params, np.complex64(3 + 4j))
+
+
+SLOW = optax.scale_by_schedule(lambda step: 1e-3)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(gradtx.adamw(1.0), SLOW),
+        optax.chain(optax.clip(1.0), gradtx.adamw(1.0), optax.scale(0.5)),
+        optax.chain(optax.chain(optax.clip(1.0), gradtx.adamw(1.0)), SLOW),
+        optax.chain(optax.MultiSteps(gradtx.adamw(1.0), 2), SLOW),
+        optax.chain(gradtx.adamw(1.0), gradtx.scale(1e-3)),
+        optax.named_chain(("adamw", gradtx.adamw(1.0)), ("slow", SLOW)),
+        gradtx.chain(optax.chain(gradtx.adamw(1.0), SLOW)),
+    ],
+)
+def test_a_later_link_of_optaxs_chain_is_refused(tx):
+    tx.init(jnp.ones((), jnp.float32))
+    with pytest.raises(ValueError, match=r"^adamw: .* Use gradtx\.chain"):
+        jax.jit(tx.init)(jnp.ones((), BF16))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.chain(gradtx.adam(1.0), SLOW),
+        optax.chain(SLOW, gradtx.sgd(1.0)),
+        optax.chain(optax.chain(SLOW, optax.clip(1.0)), optax.chain(gradtx.sgd(1.0))),
+        optax.named_chain(("slow", SLOW), ("sgd", gradtx.sgd(1.0))),
+        gradtx.chain(optax.masked(gradtx.sgd(1e-3), True), optax.masked(gradtx.sgd(1.0), False)),
+    ],
+)
+def test_the_ways_out_of_optaxs_chain(tx):
+    assert after_ones(tx, 400)[0] == jnp.array(0.6, BF16)
+
+
+def test_data_parallel_takes_any_optax_chain():
+    tx = optax.chain(gradtx.adam(1.0), SLOW)
+    dp = gradtx.data_parallel(lambda w, x: jnp.mean(x * w.astype(float)), tx, mesh_of(2))
+    state, _ = jax.lax.scan(dp.step, dp.init(jnp.ones((), BF16)), np.ones((400, 2), np.float32))
+    assert state.params == jnp.array(0.6, BF16)
+
+
+def test_frozen_leaves_have_no_master_weights():
+    params = {"base": jnp.ones((256, 256), BF16), "head": jnp.ones(2, BF16)}
+    tx = gradtx.chain(gradtx.adam(1e-3), gradtx.freeze("base"))
+    dp = gradtx.data_parallel(lambda p, x: jnp.mean(x) * gradtx.global_norm(p), tx)
+    state, _ = dp.step(dp.init(params), np.ones(8, np.float32))
+    for held in (state, (params, tx.init(params))):
+        assert sum(leaf.nbytes for leaf in jax.tree.leaves(held)) < params["base"].nbytes + 100
+    assert_equal(state.params["base"], params["base"])
+    assert_close(state.master["head"], np.full(2, 0.999))

@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import gradtx
-from tests.trees import assert_close
+from tests.processes import ROOT
+from tests.trees import assert_close, lenient
 
 T = np.arange(500)
 
@@ -57,3 +59,24 @@ def test_arguments_may_be_traced():
         return gradtx.warmup_cosine_decay_schedule(0.0, peak, warmup, 30)(20)
 
     assert_close(jax.jit(jax.value_and_grad(at_step_20))(2.0, 10), (1.0, 0.5))
+
+
+@pytest.mark.parametrize(
+    "step", [5 * 10**10, np.int64(5e10), np.array([5 * 10**10]), 5e10], ids=repr
+)
+def test_a_count_of_tokens_beyond_int32(step):
+    rate = gradtx.warmup_cosine_decay_schedule(0, 3e-4, 10**9, 10**11)
+    expected = 1.5e-4 * (1 + np.cos(np.pi * 49 / 99))
+    assert_close(np.squeeze(rate(step)), expected, atol=0)
+    joined = gradtx.join_schedules([rate, gradtx.with_warmup(rate, 10)], [100])
+    assert_close(np.squeeze(joined(step)), expected, atol=0)
+
+
+def test_a_peak_of_zero_still_reaches_the_end_value_and_the_manual_says_so():
+    arguments = 0.0, 0.0, 2, 10, 0.5
+    assert gradtx.warmup_cosine_decay_schedule(*arguments)(10) == 0.5
+    with lenient():
+        assert optax.warmup_cosine_decay_schedule(*arguments)(10) == 0
+    assert "`warmup_cosine_decay_schedule` with a peak of 0" in (
+        ROOT / "docs/migrating.md"
+    ).read_text("utf-8")

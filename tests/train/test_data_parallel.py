@@ -260,7 +260,7 @@ def evaluated(batches, eval_fn=None, **given):
     [
         (
             lambda: stepped(trainer(microbatches=4), batch(0, 100)),
-            "100 rows do not split into 8 devices x 4 microbatches. Use 96 or 128, or pad",
+            "100 examples do not split into 8 devices x 4 microbatches. Use 96 or 128, or pad",
         ),
         (lambda: stepped(trainer(), BATCHES[0] | {"mask": np.ones(8)}), '"mask" has 8 but'),
         (lambda: stepped(trainer(lambda p, b: b["mask"]), BATCHES[0]), "real scalar.*the mean"),
@@ -275,9 +275,9 @@ def evaluated(batches, eval_fn=None, **given):
         (lambda: trainer().init(eqx.nn.MultiheadAttention(1, 2, key=jax.random.key(0))), "setting"),
         (stepped_twice, "already given to a step"),
         (lambda: evaluated(BATCHES[0]), r"Pass \[batch\]"),
-        (lambda: evaluated([]), "no rows"),
+        (lambda: evaluated([]), "no examples"),
         (lambda: evaluated(BATCHES, key=jax.random.key(0)), "needs an eval_fn"),
-        (lambda: evaluated(BATCHES, lambda p, b: b["mask"]), "a value for each row"),
+        (lambda: evaluated(BATCHES, lambda p, b: b["mask"]), "a value for each example"),
     ],
 )
 def test_errors_name_the_cause_and_the_way_out(call, message):

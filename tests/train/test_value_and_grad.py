@@ -194,7 +194,7 @@ def test_a_split_pmap_state_moves_to_another_device_count():
     ("arguments", "batch", "message"),
     [
         ((mean_product, "data"), np.ones(4), "no axis 'data'.*leave axis_name out"),
-        ((mean_product, None, 3), np.ones(4), "4 rows do not split.*Use 3 or 6"),
+        ((mean_product, None, 3), np.ones(4), "4 examples do not split.*Use 3 or 6"),
         ((masked_mean,), {"x": np.ones(4), "mask": np.ones(3)}, '"mask" has 3 but "x" has 4'),
         ((jnp.multiply,), np.ones(4), r"real scalar.*shape \(4,\).*Return the mean"),
         ((with_outputs,), PADDED, "has_aux=True"),
