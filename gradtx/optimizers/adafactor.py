@@ -18,6 +18,8 @@ from gradtx.tree import Axes, AxesByGlob, Choice
 
 # Lets a parameter that starts at zero move.
 _LEAST_SCALE = 1e-3
+# Not jnp.float32, which is callable: optax.inject_hyperparams would take it for a schedule.
+_FLOAT32 = jnp.dtype("float32")
 
 
 @declare_state("adafactor", count="count", v_row="moment", v_col="moment", v="moment")
@@ -39,6 +41,10 @@ def _without(field: str, least: float, shape: tuple[int, ...], axes: Axes) -> li
     longest = _longest_two(shape, axes)
     if len(longest) < 2 or shape[longest[0]] < least:
         return [] if field == "v" else None
+    if axes.parts:
+        raise ValueError(
+            "adafactor: the parts of a fused matrix share their factors. Leave out parts."
+        )
     return {"v_row": longest[1:], "v_col": longest[:1]}.get(field)
 
 
@@ -73,7 +79,7 @@ def adafactor(
     multiply_by_parameter_scale: bool = True,
     clipping_threshold: checks.Limit | None = 1.0,
     momentum: checks.Decay | None = None,
-    dtype_momentum: checks.StorageDtype = jnp.float32,
+    dtype_momentum: checks.StorageDtype = _FLOAT32,
     weight_decay_rate: checks.Rate | None = None,
     eps: checks.NonNegative = 1e-30,
     factored: bool = True,

@@ -93,7 +93,8 @@ def large_batch_optimizer(
         )
         rate = learning_rate
     else:
-        rate = _trapezoid(learning_rate, total_steps, warmup_steps, decay_steps)
+        peak = checks.non_negative("learning_rate", learning_rate)
+        rate = _trapezoid(peak, total_steps, warmup_steps, decay_steps)
     beta = min(1 - 1.8 / root, 0.95) if momentum is None else momentum
     decay = 12 / root if weight_decay is None else weight_decay
     clipping = clip_by_global_norm(max_grad_norm)

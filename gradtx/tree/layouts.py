@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,8 +26,15 @@ _EQUINOX_MATRICES = ("Linear", "Conv", "ConvTranspose", "Embedding", "GRUCell", 
 def read_layouts(tree: FlatTree, declared: Mapping[int, Axes]) -> dict[int, Axes]:
     """The declared axes, with all that is certain added. An ambiguous leaf has no `kind`."""
     boxes, layers = _enclosing(tree, is_box), _enclosing(tree, _is_equinox_layer)
-    said = {i: _with_metadata(axes, boxes[i], tree.shapes[i]) for i, axes in declared.items()}
-    found = {index: _certain(tree, index, axes, layers[index]) for index, axes in said.items()}
+    said, found = {}, {}
+    for index, axes in declared.items():
+        said[index] = axes = axes | Axes(layers=_named_axes(boxes[index], axes, "layers", "layer"))
+        found[index] = _certain(tree, index, axes, layers[index])
+        # Last, because any matrix may be sharded over a mesh axis of this name.
+        experts = _named_axes(boxes[index], axes, "experts", "expert", "exp")
+        if found[index] is None and experts and len(axes.own(len(tree.shapes[index]))) > 2:
+            said[index] = axes | Axes(experts=experts)
+            found[index] = _certain(tree, index, said[index], layers[index])
     stacks = {index: (found[index] or said[index]).stack for index in said}
     shared = _shared_stacks(tree, stacks)
     # A norm's scale of rank 2 proves no stack, but is reason enough not to guess beside it.
@@ -36,7 +44,7 @@ def read_layouts(tree: FlatTree, declared: Mapping[int, Axes]) -> dict[int, Axes
     for index, axes in said.items():
         own = found[index]
         if own is None and (axes.kind or not set(suspected(index)) - set(axes.stack)):
-            own = _by_convention(tree.keys[index], tree.shapes[index], axes)
+            own = _by_convention(tree, index, axes)
         if own is not None and own.kind == "vector" and not own.stack:
             own |= Axes(layers=shared(index))
         result[index] = own or _ambiguous(axes)
@@ -53,17 +61,12 @@ def _is_equinox_layer(node: Any) -> bool:
     return is_instance(node, "equinox.nn", *_EQUINOX_NORMS, *_EQUINOX_MATRICES)
 
 
-def _with_metadata(axes: Axes, box: Any, shape: Shape) -> Axes:
-    """Add the axes that a Flax box calls layers or experts."""
+def _named_axes(box: Any, axes: Axes, *wanted: str) -> list[int]:
+    """The undeclared axes to which a Flax box gives one of these names."""
     names = getattr(box, "names", None) or getattr(box, "out_sharding", None)
     if axes.inputs or not isinstance(names, tuple | list):
-        return axes
-    free = {a: name for a, name in enumerate(names) if a in axes.own(len(shape))}
-    layers = [axis for axis, name in free.items() if name in ("layers", "layer")]
-    experts = [axis for axis, name in free.items() if name in ("experts", "expert", "exp")]
-    # A plain matrix may be sharded over a mesh axis of that name too.
-    is_stack = len(axes.own(len(shape))) - len(layers) - len(experts) >= 2
-    return axes | Axes(layers, experts if is_stack else ())
+        return []
+    return [axis for axis, name in enumerate(names) if name in wanted and axis not in axes.stack]
 
 
 def _certain(tree: FlatTree, index: int, axes: Axes, layer: Any) -> Axes | None:
@@ -75,9 +78,9 @@ def _certain(tree: FlatTree, index: int, axes: Axes, layer: Any) -> Axes | None:
     if axes.inputs:
         return axes | _MATRIX
     if len(sizes) != 2 and sum(size > 1 for size in sizes) < 2:
-        return None if axes.kind else axes | _VECTOR
+        return None if axes.kind and len(sizes) > 1 else _ambiguous(axes) | _VECTOR
     is_norm = is_instance(layer, "equinox.nn", *_EQUINOX_NORMS)
-    if not axes.kind and (is_norm or name in ("bias", "scale")):
+    if not axes.kind and (is_norm or name in ("bias", "bias_n", "scale")):
         return axes | _VECTOR
     if layer is not None:
         return _equinox_weight(layer, shape, axes)
@@ -108,6 +111,9 @@ def _equinox_weight(layer: Any, shape: Shape, axes: Axes) -> Axes:
     own = axes.own(len(shape))
     extra = len(own) - 2 - getattr(layer, "num_spatial_dims", 0)
     counts = [getattr(layer, n, None) for n in ("out_features", "out_channels", "num_embeddings")]
+    counts += [gates * getattr(layer, "hidden_size", 0) for gates in (3, 4)] + [1] * (
+        "scalar" in counts
+    )
     if extra < 0 or (extra and shape[own[extra]] not in counts):
         return _ambiguous(axes)
     axes = Axes(layers=sorted(axes.layers + own[:extra])) | axes
@@ -149,26 +155,49 @@ def _beside_bias(tree: FlatTree, keys: Keys, axes: Axes) -> Iterator[Axes]:
             yield _matrix(axes, shape, len(outputs), stack)
 
 
-def _by_convention(keys: Keys, shape: Shape, axes: Axes) -> Axes | None:
+def _by_convention(tree: FlatTree, index: int, axes: Axes) -> Axes | None:
     """A matrix or a convolution, going by the leaf's own shape and name."""
+    keys, shape = tree.keys[index], tree.shapes[index]
     own = axes.own(len(shape))
-    sizes, is_kernel = [shape[axis] for axis in own], keys[-1:] == ("kernel",)
+    sizes = [shape[axis] for axis in own]
     if len(sizes) < 2:
         return None
-    is_named = is_kernel and "conv" in "".join(keys[-2:-1]).lower()
-    is_patch = is_kernel and sizes[-2] in (1, 3) and min(sizes[:-2], default=0) >= 4
-    leading = _is_window(sizes[:-2], is_named or (is_patch and len(sizes) == 4))
-    if set(sizes[:-2]) <= {1} or (leading and is_kernel):
+    if set(sizes[:-2]) <= {1}:
         return _matrix(axes, shape, 1)
-    if is_kernel or leading == _is_window(sizes[2:], False):
+    if keys[-1:] == ("kernel",):
+        return _matrix(axes, shape, 1) if _is_convolution(tree, keys, sizes, axes) else None
+    leading, trailing = _is_usual_window(sizes[:-2]), _is_usual_window(sizes[2:])
+    if leading == trailing:
         return None
     return _matrix(axes, shape, 1) if leading else axes | Axes((), (), own[1:], own[0]) | _MATRIX
 
 
-def _is_window(sizes: Sequence[int], any_size: bool) -> bool:
-    """Square, apart from ones. Unlike a count of layers or experts, it is usually small and odd."""
-    usual = len(sizes) > 1 and all(size % 2 and size <= 11 for size in sizes)
-    return len(set(sizes) - {1}) <= 1 and (usual or any_size)
+def _is_usual_window(sizes: Sequence[int]) -> bool:
+    """Square or flat and, unlike most counts of layers or experts, small and odd."""
+    is_odd = all(size % 2 and size <= 11 for size in sizes)
+    return len(sizes) == 2 and len(set(sizes) - {1}) <= 1 and is_odd
+
+
+def _is_convolution(tree: FlatTree, keys: Keys, sizes: Sequence[int], axes: Axes) -> bool:
+    """Whether a kernel that has no bias beside it starts with a window, and not with layers."""
+    window = sizes[:-2]
+    named = re.search(
+        r"(?<![a-z])(?:de)?conv(?:transpose)?(?:(\d)d|(?![a-z]))", "".join(keys[-2:-1]).lower()
+    )
+    if named and named[1]:
+        return len(window) == int(named[1])
+    # A scan around the layer would have stacked the norm that follows it too.
+    has_plain_norm = any(
+        other[: len(keys) - 2] == keys[:-2] and len(other) == len(keys) and other[-1] == "scale"
+        for other, shape in zip(tree.keys, tree.shapes, strict=True)
+        if len(shape) == len(axes.stack) + 1 and shape[-1] == sizes[-1]
+    )
+    is_square = len(window) == 2 and window[0] == window[1]
+    is_patch = is_square and window[0] >= 4 and sizes[-2] in (1, 3)
+    if named:
+        return len(window) == 1 or is_square or has_plain_norm or _is_usual_window(window)
+    is_cube = len(window) > 1 and len(set(window)) == 1
+    return _is_usual_window(window) or is_patch or (is_cube and has_plain_norm)
 
 
 def _shared_stacks(tree: FlatTree, stacks: Mapping[int, Shape]) -> Callable[[int], Shape]:

@@ -18,7 +18,8 @@ MATRICES = object()
 def vectors(params: PyTree) -> PyTree:
     """Choose the leaves of rank 0 or 1: biases and norm scales.
 
-    Beside `stacked` or `axes`, the axes of layers and experts do not count towards the rank.
+    Beside `stacked` or `axes`, the axes of layers and experts do not count towards the rank,
+    and a leaf declared a vector is one.
 
     Examples:
         >>> gradtx.vectors({"bias": jnp.ones(3), "kernel": jnp.ones((3, 3))})
@@ -62,5 +63,6 @@ class Selection:
             return list(self._axes.matrices(tree, among))
         if self._choice is vectors:
             declared = self._axes.declared(tree, among)
-            return [i for i in among if len(declared[i].own(len(tree.shapes[i]))) <= 1]
+            ranks = {i: len(declared[i].own(len(tree.shapes[i]))) for i in among}
+            return [i for i in among if ranks[i] <= 1 or declared[i].kind == "vector"]
         return [i for i, n in counts_by_leaf(self._subject, self._choice, tree, among).items() if n]

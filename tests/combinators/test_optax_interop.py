@@ -54,6 +54,7 @@ def test_mixing_changes_nothing(wrapper, outer, inner):
         ("adagrad", {}),
         ("rmsprop", {"momentum": 0.5}),
         ("adam", {}),
+        ("adafactor", {"momentum": 0.5}),
         ("adamw", {"exclude": "*/bias"}),
         ("lars", {"weight_decay": 0.1, "denominator": "sum_of_norms", "max_ratio": 1}),
         ("lamb", {"exclude": ["gain"], "min_ratio": 0.1, "max_ratio": 10, "max_grad_norm": 1.0}),
@@ -62,7 +63,8 @@ def test_mixing_changes_nothing(wrapper, outer, inner):
 def test_inject_hyperparams(name, arguments):
     params, grads, make = random_tree(0), gradients(5), getattr(gradtx, name)
     rate = optax.linear_schedule(0.1, 0.01, 5)
-    result, state = train(optax.inject_hyperparams(make)(rate, **arguments), params, grads)
+    static = ["min_dim_size_to_factor"] if name == "adafactor" else []
+    result, state = train(optax.inject_hyperparams(make, static)(rate, **arguments), params, grads)
     assert_close(result, train(make(rate, **arguments), params, grads)[0], 1e-4)
     assert_close(gradtx.metrics(state)["learning_rate"], rate(4))
 

@@ -94,6 +94,30 @@ LAYERS = {
     "positions": (lambda: shapes({"positions": (1, 9, 4)}), ["01>2"]),
     "PyTorch's convolution": (lambda: shapes({"weight": (8, 4, 3, 3)}), ["123>0"]),
     "scanned, no bias": (scanned(lambda: nn.Dense(8, use_bias=False), 0, 8), ["?"]),
+    "a norm beside a 2 × 2": (
+        lambda: shapes({"down": {"kernel": (2, 2, 4, 8)}, "norm": {"scale": (8,)}}),
+        ["012>3"],
+    ),
+    "a norm beside a 3 × 7 × 7": (
+        lambda: shapes({"Conv_0": {"kernel": (3, 7, 7, 4, 8)}, "norm": {"scale": (8,)}}),
+        ["0123>4"],
+    ),
+    "eqx stacked GRU": (of_equinox(eqx.nn.GRUCell, 4, 8, layers=3), ["0:2>1"] * 2),
+    "scanned 1 × 1": (lambda: shapes({"Conv_0": {"kernel": (5, 1, 1, 8, 8)}}), ["?"]),
+    "scanned 3 × 3": (lambda: shapes({"Conv_0": {"kernel": (3, 3, 3, 8, 8)}}), ["?"]),
+    "scanned pointwise": (lambda: shapes({"pwconv1": {"kernel": (6, 8, 8)}}), ["?"]),
+    "scanned conv1d": (lambda: shapes({"conv1d": {"kernel": (4, 4, 8, 8)}}), ["?"]),
+    "experts in a box": (
+        lambda: {"kernel": nn.Partitioned(jnp.ones((4, 6, 8)), ("expert",))},
+        ["0:1>2"],
+    ),
+    "sharded over the experts' axis": (
+        lambda: {
+            "kernel": nn.Partitioned(jnp.ones((6, 4, 8)), ("expert",)),
+            "bias": jnp.ones((4, 8)),
+        },
+        ["0>12"],
+    ),
     "experts": (lambda: shapes({"up": {"kernel": (8, 8, 16, 32)}}), ["?"]),
     "as many layers as inputs": (lambda: shapes({"kernel": (4, 4, 8), "bias": (4, 8)}), ["?"]),
     "a gain among layers": (
@@ -200,6 +224,16 @@ def test_the_parts_of_a_fused_matrix_step_as_if_alone(name, parts, ends):
     tree = {"kernel": (2, 6, 16), "bias": (2, 16)}
     alone = OPTIMIZERS[name](stacked="*")
     assert_as_if_alone(tx, alone, tree, lambda leaf, shift: jnp.split(leaf, ends, -1))
+
+
+def test_a_declared_kind():
+    params = shapes({"query": {"bias": (2, 4)}, "out": {"bias": (4,)}})
+    found = gradtx.find_axes(params, axes={"*/bias": Axes(kind="matrix")})
+    assert [axes.kind for axes in found.values()] == ["vector", "matrix"]
+    tx = gradtx.add_decayed_weights(1.0, exclude=gradtx.vectors, axes=gradtx.find_axes(params))
+    assert_close(first_update(tx, params, params), params)
+    with pytest.raises(ValueError, match=r"^adafactor: the parts of a fused matrix"):
+        gradtx.adafactor(0.1, 2, axes={"query/*": Axes(parts=2)}).init(params)
 
 
 def test_lamb_keeps_optaxs_numbers_unless_told():
