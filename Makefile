@@ -10,7 +10,7 @@ READY := $(VENV)/.installed
 
 H100 := .venv-h100
 
-.PHONY: demo test test-default-flags test-h100 lint docs bench h100 guide study
+.PHONY: demo test test-default-flags test-h100 lint docs bench accelerator h100 guide study
 
 demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
@@ -36,6 +36,10 @@ docs: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# It installs nothing: PYTHON must have JAX for the accelerator, and Optax.
+accelerator:
+	$(PYTHON) -m benchmarks.accelerator
 
 h100: $(H100)/.installed
 	JAX_PLATFORMS=cpu $(H100)/bin/python -m benchmarks.h100 $(ARGS)

@@ -36,6 +36,7 @@ nav:
       - migrating.md
       - frameworks.md
       - devices.md
+      - fsdp.md
       - precision.md
       - checkpoints.md
       - examples.md

@@ -61,3 +61,18 @@ def convolutional_net(rows: int) -> Workload:
     rng = np.random.default_rng(0)
     images = rng.standard_normal((rows, 32, 32, 3), np.float32)
     return _classifying(ConvolutionalNet(), images, rng.integers(0, 10, rows, np.int32))
+
+
+def perceptron(layers: int, examples: int) -> Workload:
+    """Residual layers of width 64, each a kernel and a bias."""
+
+    def loss_fn(params: Any, batch: Any) -> jax.Array:
+        x = batch["inputs"]
+        for layer in params:
+            x += jax.numpy.tanh(x @ layer["kernel"] + layer["bias"]) / layers
+        return (x**2).mean()
+
+    rng = np.random.default_rng(0)
+    kernels = rng.standard_normal((layers, 64, 64), np.float32) / 8
+    params = [{"kernel": kernel, "bias": np.zeros(64, np.float32)} for kernel in kernels]
+    return Workload(params, loss_fn, {"inputs": rng.standard_normal((examples, 64), np.float32)})

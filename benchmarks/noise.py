@@ -7,7 +7,6 @@ from tqdm import tqdm
 
 import gradtx
 from benchmarks import models
-from benchmarks.programs import collectives
 from benchmarks.timing import (
     Loop,
     check_same_change,
@@ -17,6 +16,7 @@ from benchmarks.timing import (
     summary,
     table,
 )
+from gradtx.sharding.programs import collectives
 
 ROUNDS = 31
 # Devices, microbatches, and rows of 32 tokens in each part.

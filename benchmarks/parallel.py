@@ -25,28 +25,36 @@ WHOLE, SPLIT = jax.P(), jax.P("data")
 
 
 def by_hand(workload: models.Workload, mesh: Mesh, shard: str, microbatches: int) -> Loop:
-    """Every leaf's first axis is taken to divide. Microbatches go through optax.MultiSteps."""
-    tx: Any = optax.adamw(1e-3)
-    tx = optax.MultiSteps(tx, microbatches) if microbatches > 1 else tx
+    """Every leaf's first axis is taken to divide. It reports the loss, as any real step does."""
+    tx, gradient = optax.adamw(1e-3), jax.value_and_grad(workload.loss_fn)
 
-    def own_piece(whole: jax.Array) -> jax.Array:
+    def accumulated(params: Any, batch: Any) -> Any:
+        def add(total: Any, part: Any) -> Any:
+            return jax.tree.map(
+                lambda t, x: t + x / microbatches, total, gradient(params, part)
+            ), None
+
+        parts = jax.tree.map(lambda x: x.reshape(microbatches, -1, *x.shape[1:]), batch)
+        return jax.lax.scan(add, (0.0, jax.tree.map(jax.numpy.zeros_like, params)), parts)[0]
+
+    def own_shard(whole: jax.Array) -> jax.Array:
         size = len(whole) // mesh.size
         return jax.lax.dynamic_slice_in_dim(whole, jax.lax.axis_index("data") * size, size)
 
     def step(state: Any, batch: Any) -> Any:
         params, opt_state = state
-        grads = jax.grad(workload.loss_fn)(params, batch)
+        loss, grads = (accumulated if microbatches > 1 else gradient)(params, batch)
+        loss = jax.lax.pmean(loss, "data")
         if shard == "none":
             updates, opt_state = tx.update(jax.lax.pmean(grads, "data"), opt_state, params)
-            return optax.apply_updates(params, updates), opt_state
+            return (optax.apply_updates(params, updates), opt_state), loss
         grads = jax.tree.map(
             lambda g: jax.lax.psum_scatter(g, "data", tiled=True) / mesh.size, grads
         )
-        pieces = jax.tree.map(own_piece, params)
-        updates, opt_state = tx.update(grads, opt_state, pieces)
-        return jax.lax.all_gather(
-            optax.apply_updates(pieces, updates), "data", tiled=True
-        ), opt_state
+        shards = jax.tree.map(own_shard, params)
+        updates, opt_state = tx.update(grads, opt_state, shards)
+        params = jax.lax.all_gather(optax.apply_updates(shards, updates), "data", tiled=True)
+        return (params, opt_state), loss
 
     opt_state = tx.init(workload.params)
     specs = (
@@ -54,15 +62,14 @@ def by_hand(workload: models.Workload, mesh: Mesh, shard: str, microbatches: int
         jax.tree.map(lambda x: SPLIT if x.ndim and shard != "none" else WHOLE, opt_state),
     )
     mapped = jax.shard_map(
-        step, mesh=mesh, in_specs=(specs, SPLIT), out_specs=specs, check_vma=False
+        step, mesh=mesh, in_specs=(specs, SPLIT), out_specs=(specs, WHOLE), check_vma=False
     )
     compiled = jax.jit(mapped, donate_argnums=0)
 
+    examples = NamedSharding(mesh, SPLIT)
+
     def whole_step(state: Any) -> Any:
-        for first in range(microbatches):
-            part = jax.tree.map(lambda x, first=first: x[first::microbatches], workload.batch)
-            state = compiled(state, jax.device_put(part, NamedSharding(mesh, SPLIT)))
-        return state
+        return compiled(state, jax.device_put(workload.batch, examples))[0]
 
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     return Loop(whole_step, jax.device_put(jax.device_get((workload.params, opt_state)), shardings))
@@ -76,17 +83,30 @@ def by_gradtx(workload: models.Workload, mesh: Mesh, shard: Any, microbatches: i
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
     mesh = Mesh(np.array(jax.devices()[:4]), ("data",))
-    workload, rows = models.transformer(8 * mesh.size), []
-    for shard, microbatches in tqdm([("none", 1), ("state", 1), ("none", 8)], desc="parallel"):
+    workloads = {
+        "transformer": models.transformer(8 * mesh.size),
+        "tiny": models.perceptron(2, 32 * mesh.size),
+        "1,000 leaves": models.perceptron(500, 32 * mesh.size),
+    }
+    cases = [(name, shard, 1) for name in workloads for shard in ("none", "state")]
+    rows = []
+    for name, shard, microbatches in tqdm([*cases, ("transformer", "none", 8)], desc="parallel"):
+        workload = workloads[name]
         ours, theirs = (make(workload, mesh, shard, microbatches) for make in (by_gradtx, by_hand))
         check_same_change(workload.params, {"gradtx": ours().params, "by hand": theirs()[0]}, 1e-2)
         times = interleaved({"ours": ours, "theirs": theirs}, ROUNDS)
         ratio = ratio_text(summary(times["theirs"] / times["ours"]))
         rows.append(
-            [f'"{shard}"', str(microbatches), f"{1000 * summary(times['ours'])[1]:.0f}", ratio]
+            [
+                name,
+                f'"{shard}"',
+                str(microbatches),
+                f"{1000 * summary(times['ours'])[1]:.3g}",
+                ratio,
+            ]
         )
     print(f"Measured on {machine('flax')}, as {mesh.size} devices, in {ROUNDS} rounds.\n")
-    print(table(["`shard`", "Microbatches", "`dp.step`, ms", "By hand ÷ `dp.step`"], rows))
+    print(table(["Model", "`shard`", "Microbatches", "`dp.step`, ms", "By hand ÷ `dp.step`"], rows))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,16 @@ import sys
 
 from benchmarks.pages import DOCS, write_section
 
-SECTIONS = ["steps", "page_faults", "compiling", "training", "parallel", "noise", "traffic"]
+SECTIONS = [
+    "steps",
+    "page_faults",
+    "compiling",
+    "training",
+    "parallel",
+    "noise",
+    "traffic",
+    "reduction",
+]
 
 
 def main() -> None:

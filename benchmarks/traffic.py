@@ -9,8 +9,8 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 import gradtx
-from benchmarks.programs import bytes_sent, collectives
 from benchmarks.timing import table
+from gradtx.sharding.programs import bytes_sent
 
 MODES = ("none", "state", "params")
 PARAMS = [{"kernel": np.zeros((256, 256), "f"), "bias": np.zeros(256, "f")} for _ in range(4)]
@@ -28,25 +28,15 @@ def measured(devices: int, shard: Any) -> tuple[float, float]:
     dp = gradtx.data_parallel(loss_fn, gradtx.lamb(0.1), mesh, microbatches=4, shard=shard)
     state = dp.init(PARAMS)
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(state))
-    found = collectives(dp.lower(state, np.zeros((256, 256), "f")).compile().as_text())
-    assert not any(each.in_loop for each in found)
-    return held / SIZE, bytes_sent(found, devices) / SIZE
-
-
-def on_paper(devices: int, shard: str) -> tuple[float, float]:
-    held = {"none": 3, "state": 1 + 2 / devices, "params": 3 / devices}
-    return held[shard], 2 * (devices - 1) / devices
+    sent = bytes_sent(dp.lower(state, np.zeros((256, 256), "f")).compile())
+    return held / SIZE, sent / SIZE
 
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 64)
-    cases = [(n, measured) for n in (2, 4, 8, 16, 32, 64)] + [
-        (n, on_paper) for n in (64, 512, 4096)
-    ]
     rows = [
-        [f"{n:,}, {source.__name__.replace('_', ' ')}"]
-        + [f"{value:.4f}" for shard in MODES for value in source(n, shard)]
-        for n, source in tqdm(cases, desc="traffic")
+        [str(n)] + [f"{value:.2f}" for shard in MODES for value in measured(n, shard)]
+        for n in tqdm((2, 8, 64), desc="traffic")
     ]
     print(table(["Devices", *(text for m in MODES for text in (f'"{m}": held', "sent"))], rows))
 

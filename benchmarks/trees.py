@@ -63,4 +63,10 @@ def many_small(leaves: int = 1000) -> Shapes:
     return shapes
 
 
-TREES = {"bert": bert_base, "resnet": resnet_50, "small": many_small, "stacked": bert_stacked}
+TREES = {
+    "bert": bert_base,
+    "resnet": resnet_50,
+    "small": many_small,
+    "few": lambda: many_small(20),
+    "stacked": bert_stacked,
+}

@@ -66,12 +66,19 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
 
     tx = gradtx.large_batch_optimizer(args.batch, args.steps, stacked="blocks/*")
     mesh = jax.sharding.Mesh(jax.devices()[: args.devices], "data")
-    microbatches = max(args.microbatches, 2 // mesh.size)  # the noise scale needs two parts
-    dp = gradtx.data_parallel(loss_fn, tx, mesh, microbatches, count_tokens, noise_scale=True)
-    # Drawn in float32, so that runs in either dtype start from the same place.
-    params = jax.jit(model.clone(dtype="float32").init)(jax.random.key(0), data["inputs"][:1])
-    params = jax.tree.map(lambda x: x.astype(args.dtype), params["params"])
-    state = gradtx.restore(args.out / "checkpoints", dp.init(params), missing_ok=True)
+    microbatches = max(args.microbatches, 2)  # the noise scale needs two parts
+    dp = gradtx.data_parallel(
+        loss_fn, tx, mesh, microbatches, count_tokens, "params", noise_scale=True
+    )
+
+    def first_params():
+        # Drawn in float32, so that runs in either dtype start from the same place.
+        variables = model.clone(dtype="float32").init(jax.random.key(0), data["inputs"][:1])
+        return jax.tree.map(lambda x: x.astype(args.dtype), variables["params"])
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((args.batch, args.length), x.dtype), data)
+    print(dp.plan(first_params, shapes), flush=True)
+    state = gradtx.restore(args.out / "checkpoints", dp.init(first_params), missing_ok=True)
 
     held_out = len(data["mask"]) // 20 + 1
     training = jax.tree.map(lambda x: x[:-held_out], data)
@@ -138,7 +145,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--width", type=int, default=96, help="a multiple of 4")
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of the whole model")
     add("--devices", type=int, help="how many to use, simulated if there is no GPU; without, all")
-    add("--microbatches", type=int, default=2, help="on each device")
+    add("--microbatches", type=int, default=2, help="on each device; the noise scale needs 2")
     add("--save-every", type=int, default=100, help="steps between checkpoints")
     return parser
 

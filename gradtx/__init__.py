@@ -48,8 +48,11 @@ from gradtx.schedules.polynomial import (
     polynomial_schedule,
 )
 from gradtx.schedules.warmup import join_schedules, warmup_constant_schedule, with_warmup
+from gradtx.sharding.compile_only import compile_only_devices
 from gradtx.sharding.zero import shard_optimizer, state_specs
 from gradtx.train.data_parallel import DataParallel, data_parallel
+from gradtx.train.microbatched import microbatched
+from gradtx.train.plan import Plan
 from gradtx.train.pmap import replicate, split_batch, unreplicate
 from gradtx.train.state import TrainState
 from gradtx.train.value_and_grad import value_and_grad
@@ -66,6 +69,7 @@ __all__ = [
     "GradientNoise",
     "Leaf",
     "LossScaling",
+    "Plan",
     "TrainState",
     "accumulate",
     "adafactor",
@@ -79,6 +83,7 @@ __all__ = [
     "chain",
     "clip",
     "clip_by_global_norm",
+    "compile_only_devices",
     "constant_schedule",
     "cosine_decay_schedule",
     "cosine_onecycle_schedule",
@@ -109,6 +114,7 @@ __all__ = [
     "masked",
     "max_stable_learning_rate",
     "metrics",
+    "microbatched",
     "minibatches",
     "muon",
     "narrow_moments",

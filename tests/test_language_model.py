@@ -50,6 +50,7 @@ def test_an_interrupted_run_goes_on_elsewhere_and_follows_float32(tmp_path, monk
         in launch("examples.language_model", [*arguments, "--batch", 16], expect=2)[0]
     )
     (output,) = launch("examples.language_model", [*arguments, "--devices", 2])
+    assert output.index("peak in a step") < output.index("From step")
     assert f"From step {stopped} of {STEPS}, on 2 devices" in output and int(stopped) < STEPS
 
     plain = [*SMALL, "--out", str(tmp_path), "--devices", "1", "--microbatches", "1"]

@@ -18,6 +18,17 @@ def die_in_the_commit_of(number):
     sys.addaudithook(watch)
 
 
+def join(port, process):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=process,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+
+
 def train(directory, steps, shard="state"):
     """The last state, and its scores on data that splits evenly over nothing."""
     import gradtx
@@ -55,14 +66,7 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", args.devices)
     if args.port:
-        address = f"127.0.0.1:{args.port}"
-        jax.distributed.initialize(
-            address,
-            num_processes=2,
-            process_id=args.process,
-            coordinator_bind_address=address,
-            cluster_detection_method="deactivate",
-        )
+        join(args.port, args.process)
     if args.die_in:
         die_in_the_commit_of(args.die_in)
     result = train(args.directory, args.steps, args.shard)[1]

@@ -9,10 +9,9 @@ import optax
 
 import gradtx
 from benchmarks.contenders import DECAY, METHODS, RATE, Method, step_function
-from benchmarks.h100.devices import h100s
-from benchmarks.programs import operations
 from benchmarks.timing import table
 from benchmarks.trees import bert_base, bert_stacked
+from gradtx.sharding.programs import operations
 
 
 def _muon(library: Any, *arguments: Any, **options: Any) -> Any:
@@ -59,7 +58,7 @@ class Cost(NamedTuple):
 
 @functools.cache
 def cost(name: str, library: Any) -> Cost:
-    device = jax.sharding.SingleDeviceSharding(h100s(1)[0])
+    device = jax.sharding.SingleDeviceSharding(gradtx.compile_only_devices("h100", 1)[0])
 
     def placed(shape: Any, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=device)

@@ -17,7 +17,7 @@ from gradtx.combinators.accumulation import AccumulateState
 from gradtx.engine.state import Role, declaration_of, instances
 from gradtx.optimizers.sgd import MOMENTUM
 from gradtx.precision.master_weights import MasterWeightsState
-from gradtx.train.global_batch import put
+from gradtx.sharding.hosts import put
 from gradtx.tree import FlatTree, Keys
 from gradtx.tree.paths import unbox
 

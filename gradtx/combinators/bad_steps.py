@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from gradtx.base import AnyTransform, Scalar, Transform, checks
 from gradtx.base.numerics import increment, zero_count
 from gradtx.combinators.conditional import run_if
+from gradtx.combinators.example_count import count_skipped
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
 from gradtx.tree.norms import norm_of_leaves
 from gradtx.tree.shards import as_varying
@@ -97,6 +98,8 @@ class _SkipNonfinite(Wrapper):
             norm = jax.lax.pmax(as_varying(norm, mapped), mapped)
         good, skips = judge(state.skips, norm, self.spike_factor)
         inner = run_if(good, self.inner, flow, scope, state.inner_state, lambda: flow.fork(grads))
+        if (weight := flow.weight("skip_nonfinite")) is not None:
+            inner = count_skipped(inner, jnp.where(good, 0, weight))
         return lambda: SkipState(skips, inner)
 
 

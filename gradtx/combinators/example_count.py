@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx.base import AnyTransform, Transform, checks
 from gradtx.engine import (
@@ -18,6 +19,13 @@ from gradtx.engine import (
     as_transform,
     declare_state,
 )
+from gradtx.precision.optax_chain import is_inside_multi_steps
+
+
+def _exact_count(state: "CountExamplesState") -> dict[str, Any]:
+    if checks.is_traced(state.examples):
+        return {"examples": state.examples}
+    return {"examples": np.asarray(state.examples, float) - np.asarray(state.excess, float)}
 
 
 @declare_state(
@@ -25,7 +33,7 @@ from gradtx.engine import (
     examples="examples",
     excess="statistic",
     inner_state="inner",
-    metrics=lambda state: {"examples": state.examples},
+    metrics=_exact_count,
 )
 class CountExamplesState(NamedTuple):
     """`excess` is what rounding has added to `examples`, so that trillions still add up."""
@@ -34,12 +42,35 @@ class CountExamplesState(NamedTuple):
     excess: jax.Array
     inner_state: Any
 
+    def plus(self, weight: jax.Array) -> "CountExamplesState":
+        added = weight - self.excess
+        # Without the barrier, the compiler may cancel the rounding error that is being measured.
+        examples = jax.lax.optimization_barrier(self.examples + added)
+        return self._replace(examples=examples, excess=examples - self.examples - added)
+
+
+def count_skipped(opt_state: Any, weight: jax.Array) -> Any:
+    """`opt_state` after a skipped step, whose examples were used up all the same."""
+
+    def add(node: Any) -> Any:
+        if not isinstance(node, CountExamplesState):
+            return node
+        usable = jnp.where(jnp.isfinite(weight), weight, 0).astype(jnp.float32)
+        return node.plus(usable)._replace(inner_state=count_skipped(node.inner_state, weight))
+
+    return jax.tree.map(add, opt_state, is_leaf=lambda node: isinstance(node, CountExamplesState))
+
 
 @dataclasses.dataclass
 class _CountExamples(Wrapper):
     build: Callable[[jax.Array], Stage]
 
     def init(self, scope: Scope) -> CountExamplesState:
+        if is_inside_multi_steps():
+            raise ValueError(
+                "count_examples: optax.MultiSteps would show it only the last batch of each "
+                "window. Use gradtx.accumulate, which adds up their weights."
+            )
         zeros = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32)
         return CountExamplesState(*zeros, self.inner.init(scope))
 
@@ -51,9 +82,7 @@ class _CountExamples(Wrapper):
                 "its examples or tokens over all devices, as data_parallel does."
             )
         pending = self.build(state.examples).run(flow, scope, state.inner_state)
-        added = weight - state.excess
-        examples = state.examples + added
-        return lambda: CountExamplesState(examples, examples - state.examples - added, pending())
+        return lambda: state.plus(weight)._replace(inner_state=pending())
 
 
 @checks.checked
@@ -62,6 +91,7 @@ def count_examples(build: Callable[[jax.Array], AnyTransform]) -> Transform:
 
     `update` takes the batch's size as the keyword `weight`. `data_parallel` passes the examples, or
     the tokens if its `weight_fn` counts those. `metrics` reports the total as `examples`.
+    Skipped steps count too, and outside `jit` the total is exact, so the data can resume from it.
 
     Args:
         build: `build(seen)` returns the transform, gradtx's or Optax's, for the step that follows

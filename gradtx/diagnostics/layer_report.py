@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from gradtx.base import PyTree, checks
 from gradtx.base.tables import table_text
 from gradtx.engine import Leaf, Moments, per_leaf
+from gradtx.sharding.hosts import from_all_processes
 from gradtx.tree import AxesByGlob, Choice
 
 _HEADER = ["layer", "‖w‖", "‖g‖", "‖w‖/‖g‖", ""]
@@ -64,7 +64,7 @@ class _Norms(NamedTuple):
 
 def _on_host(norms: jax.Array) -> np.ndarray:
     whole = norms.is_fully_addressable
-    return np.asarray(norms if whole else multihost_utils.process_allgather(norms, tiled=True))
+    return np.asarray(norms if whole else from_all_processes(norms, tiled=True))
 
 
 def _row(path: str, layer: tuple[int, ...], weight_norm: float, grad_norm: float) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import widen, widen_tree
 from gradtx.data import batch_size_of
 from gradtx.precision.loss_scaling import uses_float16
+from gradtx.sharding.hosts import put
 from gradtx.sharding.mesh import data_axes, size_of
-from gradtx.train.global_batch import Feeder, put
-from gradtx.train.microbatches import trained_leaves, with_trained_leaves
+from gradtx.train.feeder import Feeder
 from gradtx.train.parameters import refuse_model_state, refuse_settings
+from gradtx.train.trained import trained_leaves, with_trained_leaves
 from gradtx.train.value_and_grad import value_and_grad
 
 Weights = list[jax.Array]
@@ -82,7 +83,8 @@ class Landscape:
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(weights, batch, ...)` under `jit`, with its first two arguments filled in."""
-        jitted = jax.jit(function)
+        # Second differences are lost in TF32 or bfloat16, the defaults on a GPU and a TPU.
+        jitted = jax.jit(jax.default_matmul_precision("highest")(function))
 
         def call(*arguments: Any) -> Any:
             with contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from gradtx.base import checks
 from gradtx.base.numerics import zero_count
+from gradtx.tree.programs import any_value
 
 
 class LossScaleState(NamedTuple):
@@ -54,14 +55,4 @@ class LossScaling:
 
 def uses_float16(function: Callable[[Any], Any], argument: Any) -> bool:
     """Whether `function` computes any float16 value. The parameters' dtype does not tell."""
-
-    def search(jaxpr: Any) -> bool:
-        for equation in jaxpr.eqns:
-            if any(getattr(var.aval, "dtype", None) == jnp.float16 for var in equation.outvars):
-                return True
-            inner = jax.tree.leaves(list(equation.params.values()))
-            if any(search(each) for each in inner if hasattr(each, "eqns")):
-                return True
-        return False
-
-    return search(jax.make_jaxpr(function)(argument))
+    return any_value(jax.make_jaxpr(function)(argument), lambda x: x.dtype == jnp.float16)

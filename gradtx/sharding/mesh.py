@@ -45,7 +45,7 @@ def size_of(axes: MeshAxes, sizes: Mapping[Any, int]) -> int:
     return math.prod(sizes[axis] for axis in axes)
 
 
-def split_of(spec: PartitionSpec, rank: int) -> Split:
+def split_of(spec: Any, rank: int) -> Split:
     return tuple(as_axes(entry) for entry in spec) + ((),) * (rank - len(spec))
 
 
@@ -60,13 +60,10 @@ def without_axes(split: Split, dropped: Sequence[Hashable]) -> Split:
     return tuple(tuple(axis for axis in axes if axis not in dropped) for axes in split)
 
 
-def free_axis(
-    shape: Sequence[int], split: Split, shards: int, last: Sequence[int] = ()
-) -> int | None:
-    """The first axis that is still whole and divides into `shards`. Those in `last` come last."""
+def free_axes(shape: Sequence[int], split: Split, shards: int) -> list[int]:
+    """The axes of an array that are still whole and divide into `shards`."""
     taken = split or ((),) * len(shape)
-    fits = [a for a, size in enumerate(shape) if size and size % shards == 0 and not taken[a]]
-    return min(fits, key=lambda axis: axis in last, default=None) if shards > 1 else None
+    return [a for a, n in enumerate(shape) if shards > 1 and n and n % shards == 0 and not taken[a]]
 
 
 def split_further(split: Split, rank: int, dimension: int | None, axes: MeshAxes) -> Split:

@@ -1,42 +1,62 @@
 """Where the parameters and the optimizer's state live on a mesh."""
 
 import dataclasses
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.sharding import Mesh, NamedSharding
 
 from gradtx.base import PyTree
-from gradtx.engine.state import declaration_of, find_states
-from gradtx.sharding.mesh import free_axis, size_of, spec_of, split_further, split_of, without_axes
+from gradtx.base.extras import is_instance
+from gradtx.engine.state import declaration_of, find_states, instances
+from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of
 from gradtx.tree import Axes, FlatTree, Keys
-from gradtx.tree.shards import MeshAxes, Split, broadcasts
+from gradtx.tree.paths import is_box, is_hole
+from gradtx.tree.shards import MeshAxes, Split, broadcasts, mesh_axes_of
 
 
-def model_split(leaf: Any, mesh: Mesh, axes: MeshAxes) -> Split:
-    """How the user has split a leaf over the mesh's other axes."""
-    described = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
-    sharding = getattr(described, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        return ((),) * leaf.ndim
-    others = [axis for axis in sharding.mesh.axis_names if axis in axes or axis not in mesh.shape]
-    return without_axes(split_of(sharding.spec, leaf.ndim), others)
+def given_splits(params: FlatTree, mesh: Mesh) -> dict[Keys, Split]:
+    """How the user has split each leaf: by placing it, or else by the names in its Flax box."""
+    splits = {}
+    for keys, leaf, box in zip(params.keys, params.leaves, params.enclosing(is_box), strict=True):
+        if not is_hole(leaf):
+            described = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+            placed = getattr(getattr(described, "sharding", None), "spec", ())
+            split = split_of(placed if any(placed) else _boxed_spec(box), jnp.ndim(leaf))
+            split = tuple(tuple(axis for axis in axes if axis in mesh.shape) for axes in split)
+            sizes = zip(split, jnp.shape(leaf), strict=False)
+            splits[keys] = tuple(() if n % size_of(axes, mesh.shape) else axes for axes, n in sizes)
+    return splits
+
+
+def _boxed_spec(box: Any) -> Any:
+    """A box's mesh axes, through Flax's rules if its names are logical ones."""
+    if is_instance(box, "flax.nnx", "Variable"):
+        return sys.modules["flax.nnx"].spmd.get_var_pspec(box) or ()
+    if is_instance(box, "flax.linen", "LogicallyPartitioned"):
+        return sys.modules["flax.linen"].logical_to_mesh_axes(box.names, box.rules)
+    return getattr(box, "names", ())
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """Chooses shardings for the arrays of one model.
 
-    An array keeps its shape and is sharded along the first free axis that divides, or not at all.
+    An array keeps its shape and is sharded along one free axis that divides, or not at all.
     Padding would tie the stored state to one number of devices. An axis that counts layers is the
     last resort, because a scan would have to gather the whole stack for each layer.
 
     Attributes:
         params: The parameters' shapes.
-        splits: How the model's own mesh axes split each of them.
+        splits: How the user has split each of them.
         axes: What their axes mean.
         data_axes: The mesh axes to shard over. With none, only `splits` count.
+        avoids_short: Whether to put off short axes too, which may count undeclared layers.
     """
 
     mesh: Mesh
@@ -44,50 +64,70 @@ class Placement:
     splits: Mapping[Keys, Split]
     axes: Mapping[Keys, Axes]
     data_axes: MeshAxes
+    avoids_short: bool
 
-    def data_axis(self, keys: Keys) -> int | None:
-        """The axis of a parameter that lies on the data axes."""
-        devices, layers = (
-            size_of(self.data_axes, self.mesh.shape),
-            self.axes.get(keys, Axes()).layers,
-        )
-        return free_axis(self.params.get(keys).shape, self.splits[keys], devices, layers)
+    def split(self, keys: Keys) -> Split:
+        """How a parameter is split, on the data axes too."""
+        return self._divided(self.params.get(keys).shape, self.splits[keys], self.axes[keys])
 
-    def sharding(self, keys: Keys | None, shape: tuple[int, ...]) -> NamedSharding:
-        """For a parameter or one of its moments, or with None, for an array that has no owner."""
-        if keys is None:
-            axis = free_axis(shape, (), size_of(self.data_axes, self.mesh.shape))
-            split = split_further((), len(shape), axis, self.data_axes)
-        else:
-            split = split_further(
-                self.splits[keys], len(shape), self.data_axis(keys), self.data_axes
-            )
-            split = tuple(axes if size > 1 else () for axes, size in zip(split, shape, strict=True))
-        return NamedSharding(self.mesh, spec_of(split))
+    def _divided(self, shape: Sequence[int], split: Split, axes: Axes) -> Split:
+        if set(mesh_axes_of(split)) & set(self.data_axes):
+            return split
+        free = free_axes(shape, split, size_of(self.data_axes, self.mesh.shape))
+
+        def cost(axis: int) -> tuple[bool, bool]:
+            is_shortest = axes.kind is None and len(shape) > 2 and axis == np.argmin(shape)
+            is_short = 8 * shape[axis] <= max(shape) or is_shortest
+            return axis in axes.layers, bool(self.avoids_short and is_short)
+
+        # Otherwise the first: gathering along a later one makes XLA keep a transposed copy.
+        axis = min(free, key=cost, default=None)
+        return split_further(split, len(shape), axis, self.data_axes)
+
+    def _sharding(self, split: Split, shape: Sequence[int]) -> NamedSharding:
+        kept = tuple(axes if size > 1 else () for axes, size in zip(split, shape, strict=True))
+        return NamedSharding(self.mesh, spec_of(kept))
 
     def of_params(self, tree: PyTree) -> PyTree:
         """The shardings of a tree that has the parameters' paths."""
         flat = FlatTree(tree)
-        return flat.replace({k: self.sharding(k, leaf.shape) for k, leaf in flat.arrays().items()})
+        return flat.replace(
+            {k: self._sharding(self.split(k), x.shape) for k, x in flat.arrays().items()}
+        )
 
     def of_state(self, opt_state: Any) -> PyTree:
         """Each moment is sharded like its parameter, and gradtx's other fields are replicated."""
-        flat, shardings = FlatTree(opt_state), {}
+        flat, splits = FlatTree(opt_state), {}
         for place, state in find_states(opt_state, declaration_of):
             for field, role in declaration_of(state).roles.items():  # type: ignore[union-attr]
                 if role not in ("inner", "groups"):
                     for keys, leaf in FlatTree(getattr(state, field)).arrays().items():
+                        if role != "moment":
+                            splits[*place, field, *keys] = ((),) * leaf.ndim
                         # Another library's wrapper may have given the moments other paths.
-                        if role != "moment" or self._fits(keys, leaf.shape):
-                            own = (keys, leaf.shape) if role == "moment" else (None, ())
-                            shardings[(*place, field, *keys)] = self.sharding(*own)
+                        elif self._fits(keys, leaf.shape):
+                            splits[*place, field, *keys] = self.split(keys)
+        for place, state in instances(opt_state, optax.FactoredState).items():
+            # Each of these lacks one of its parameter's two longest axes.
+            for field, rank in (("v_row", -1), ("v_col", -2)):
+                for keys, leaf in FlatTree(getattr(state, field)).arrays().items():
+                    if keys in self.splits and leaf.size > 1:
+                        split, axis = (
+                            self.split(keys),
+                            np.argsort(self.params.get(keys).shape)[rank],
+                        )
+                        splits[*place, field, *keys] = split[:axis] + split[axis + 1 :]
         for keys, leaf in flat.arrays().items():
-            if keys not in shardings:
+            if keys not in splits:
                 # In an undeclared state, a moment's path ends in its parameter's.
                 endings = (keys[start:] for start in range(len(keys) + 1))
                 owner = next((own for own in endings if self._fits(own, leaf.shape)), None)
-                shardings[keys] = self.sharding(owner, leaf.shape)
-        return flat.replace(shardings)
+                splits[keys] = (
+                    self._divided(leaf.shape, (), Axes()) if owner is None else self.split(owner)
+                )
+        return flat.replace(
+            {k: self._sharding(splits[k], x.shape) for k, x in flat.arrays().items()}
+        )
 
     def _fits(self, keys: Keys, shape: tuple[int, ...]) -> bool:
         return keys in self.splits and broadcasts(shape, self.params.get(keys).shape)

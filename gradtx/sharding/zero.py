@@ -14,7 +14,7 @@ from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform
 from gradtx.engine.stage import Foreign
 from gradtx.sharding.mesh import (
     as_axes,
-    free_axis,
+    free_axes,
     mapped_size,
     size_of,
     spec_of,
@@ -50,7 +50,7 @@ class _Sharded(Wrapper):
         for index, split in given.items():
             shape = jnp.shape(scope.tree.leaves[index])
             is_cut = set(mesh_axes_of(split)) & set(self.axes)
-            axis = None if is_cut else free_axis(shape, split, devices)
+            axis = None if is_cut else min(free_axes(shape, split, devices), default=None)
             cuts[index] = split_further((), len(shape), axis, self.axes)
             splits[index] = split_further(split, len(shape), axis, self.axes)
         return dataclasses.replace(scope.as_shards(given), splits=splits), cuts

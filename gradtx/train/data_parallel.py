@@ -2,61 +2,72 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from gradtx.base import AnyTransform, PyTree, checks
 from gradtx.base.dtypes import widen_tree
 from gradtx.combinators.bad_steps import SpikeFactor
 from gradtx.combinators.chain import chain
+from gradtx.data import batch_size_of, check_divides
 from gradtx.engine import as_stage, as_transform
 from gradtx.optimizers.gradient_noise import NoiseTracker, track_noise
 from gradtx.precision.loss_scaling import LossScaling
+from gradtx.sharding.hosts import put
 from gradtx.sharding.mesh import as_axes, data_axes
-from gradtx.sharding.placement import Placement, model_split
-from gradtx.train.evaluation import evaluate
-from gradtx.train.global_batch import Feeder, put
-from gradtx.train.objective import Objective
-from gradtx.train.outputs import Outputs
-from gradtx.train.parameters import (
-    refuse_donated,
-    refuse_model_state,
-    refuse_objects,
-    refuse_settings,
+from gradtx.sharding.placement import Placement, given_splits
+from gradtx.sharding.topology import in_network_order
+from gradtx.train.arguments import (
+    checked_keywords,
+    checked_model,
+    donatable,
+    refuse_first_rate,
+    shape_of,
 )
-from gradtx.train.state import Shardings, TrainState
+from gradtx.train.evaluation import evaluate, measurer
+from gradtx.train.feeder import Feeder
+from gradtx.train.mesh_gradient import Layout
+from gradtx.train.monitor import Monitor, Problem
+from gradtx.train.objective import Inputs, Objective
+from gradtx.train.parameters import refuse_donated
+from gradtx.train.plan import Plan, plan_of
+from gradtx.train.program import Program
+from gradtx.train.state import TrainState
 from gradtx.train.step import Training
 from gradtx.tree import Axes, FlatTree
 from gradtx.tree.axis_spec import collecting_declarations
 from gradtx.tree.layouts import read_layouts
 from gradtx.tree.shards import with_auto_axes
 
-
-class _Program(NamedTuple):
-    shardings: Shardings
-    step: Any
+Keywords = Mapping[str, Any] | None
 
 
 class DataParallel:
-    """What `data_parallel` returns. It also unpacks as `init, step`."""
+    """What `data_parallel` returns. It also unpacks as `init, step`.
 
-    def __init__(self, training: Training, shard: str, max_skips: int) -> None:
-        self._training = training
-        self._shard = shard
-        self._max_skips = max_skips
-        self._steps_until_check = 0
-        self._queued: list[jax.Array] = []
-        self._feeder = Feeder("data_parallel", training.mesh, training.axes)
-        self._programs: dict[Hashable, _Program] = {}
+    Attributes:
+        mesh: The devices that the step runs on.
+    """
 
-    @property
-    def mesh(self) -> Mesh:
-        """The devices that the step runs on."""
-        return self._training.mesh
+    def __init__(
+        self, training: Training, mesh: Mesh, layout: Layout, shard: str, max_skips: int
+    ) -> None:
+        self.mesh = mesh
+        self._training, self._layout, self._shard = training, layout, shard
+        on_cpus = mesh.size > 1 and training.on_cpu
+        self._monitor = Monitor(max_skips if training.skip_nonfinite else None, on_cpus)
+        self._feeder = Feeder("data_parallel", mesh, layout.axes)
+        self._programs: dict[Hashable, list[Program]] = {}
+        # The arrays of the state that the last step returned, which need no second look.
+        self._latest: tuple[Program | None, list[Any]] = None, []
+        # Only a few, since a function that is written inline is a new one on every call.
+        self._measurer = functools.lru_cache(4)(
+            lambda p, f: measurer(training.objective, p.layout, f)
+        )
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.step))
@@ -65,60 +76,161 @@ class DataParallel:
         """The first state, built in place on the mesh. The given arrays stay usable.
 
         Args:
-            params: The parameters. Any split over the mesh's other axes is kept.
+            params: The parameters. Shardings that they have, or that their Flax boxes name, are
+                kept. A function that returns them is run straight into their shards. From
+                `jax.ShapeDtypeStruct`s it makes a state of those, and allocates nothing.
             model_state: What the model changes by itself, such as batch statistics. `loss_fn`
                 then gets `model_state=` and returns the new one after the loss. Typed random
                 keys in it, such as NNX's, are varied for each step and part.
             key: A random key. `loss_fn` then gets `key=`, a new one for each step and part.
         """
-        given = _as_arrays({"params": params, "model_state": model_state, "key": key})
-        first_state = self._training.first_state
-        shapes = jax.eval_shape(first_state, **jax.tree.map(_shape_of, given))
-        splits = self._model_splits(given["params"])
-        program = self._programs.get(_outline(shapes))
-        if program is None or program.shardings.model_splits != splits:
-            program = self._programs[_outline(shapes)] = self._compile(shapes, splits)
-        shardings = program.shardings.state
-        placed = [jax.tree.map(put, tree, getattr(shardings, name)) for name, tree in given.items()]
-        build = with_auto_axes(first_state, self.mesh.abstract_mesh, _specs(shardings))
-        with self._on_mesh(placed):
-            return jax.jit(build, out_shardings=shardings)(*placed)
+        make = params if callable(params) and jax.tree_util.all_leaves([params]) else None
+        if make is not None:
+            params = jax.eval_shape(with_auto_axes(make, self._layout.mesh, jax.P()))
+        given = checked_model(params, model_state, key)
+        first_state, leaves = self._training.first_state, jax.tree.leaves(given)
+        shapes = jax.eval_shape(first_state, *jax.tree.map(shape_of, given))
+        program = self._program(shapes, given[0])
+        if make is None and any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+            return jax.tree.map(shape_of, shapes, program.shardings)
+        shardings = program.shardings
+        model = jax.tree.map(put, given[1:], (shardings.model_state, shardings.key))
+        arrays = None if make else jax.tree.map(put, given[0], shardings.params)
 
-    def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        def build(arrays: PyTree, model: PyTree) -> TrainState:
+            return first_state(make() if make else arrays, *model)
+
+        if checks.is_traced(*leaves) and set(self.mesh.auto_axes) - set(self._layout.axes):
+            # A tracer does not show its split over an Auto model axis. The first step will see it.
+            shardings = shardings._replace(params=None, master=None)
+        with self._on_mesh(leaves):
+            run = with_auto_axes(build, self._layout.mesh, program.specs)
+            state = jax.jit(run, out_shardings=shardings)(arrays, model)
+        refuse_first_rate(state.opt_state)
+        return state
+
+    def step(
+        self,
+        state: TrainState,
+        batch: PyTree,
+        *,
+        loss_args: Keywords = None,
+        tx_args: Keywords = None,
+    ) -> tuple[TrainState, dict[str, Any]]:
         """Train on one batch. The old state's buffers are reused, so keep only the new one.
 
         Args:
             state: The current state.
             batch: The global batch, as NumPy or JAX arrays. With several processes, each passes
                 its own examples.
+            loss_args: Keywords for `loss_fn`, such as class weights or another network's
+                parameters: numbers and trees of arrays, which are never cut up. New values
+                compile nothing. `weight_fn` gets those that it names.
+            tx_args: Keywords for the optimizer's `update`, such as `value` for
+                `optax.contrib.reduce_on_plateau`.
 
         Returns:
-            The new state, and a dict with `loss`, `grad_norm`, all that `gradtx.metrics` gives,
-            `skipped`, `skipped_in_a_row`, `loss_scale` if it is in use, and the loss's auxiliary
-            outputs: a dict's entries by name, anything else as `aux`.
+            The new state, and a dict with `loss`, `loss/<name>` for each named term, `grad_norm`,
+            all that `gradtx.metrics` gives, `skipped`, `skipped_in_a_row`, `loss_scale` if it is in
+            use, and the loss's auxiliary outputs: a dict's entries by name, anything else as `aux`.
 
         Raises:
-            FloatingPointError: If the last `max_skips` steps were all skipped. `state` is intact.
+            FloatingPointError: If the last `max_skips` steps were all skipped, or the optimizer
+                made an update that is not finite. `state` is intact.
         """
-        with self._on_mesh((state, batch)):
+        structure: Any
+        leaves, structure = jax.tree.flatten(state)
+        program, latest = self._latest
+        is_latest = (
+            program is not None
+            and structure == program.structure
+            and all(ref() is leaf for ref, leaf in zip(latest, leaves, strict=True))
+            and not leaves[0].is_deleted()
+        )
+        others = jax.tree.leaves((batch, loss_args, tx_args))
+        is_traced = checks.is_traced(*others, *(() if is_latest else leaves))
+        with contextlib.nullcontext() if is_traced else jax.set_mesh(self.mesh):
             batch = self._feeder.batch(batch, self._training.objective.microbatches)
-            program = self._program(state)
-            self._watch_skips(state)
-            state, metrics = program.step(state, batch)
-        self._limit_queue(metrics["loss"])
-        return state, metrics
+            if program is None or not is_latest:
+                program = self._program_of(state)
+                leaves = donatable(leaves, program.flat_shardings)
+            keywords = checked_keywords(loss_args, tx_args, self.mesh, leaves)
+            if is_traced:
+                leaves, metrics, _ = program.step(leaves, batch, *keywords, Problem.NONE)
+                return jax.tree.unflatten(structure, leaves), metrics
+            self._monitor.before_step(state)
+            problem = self._monitor.problem
+            arguments = (
+                batch,
+                *keywords,
+                put(Problem.NONE, program.whole) if problem is None else problem,
+            )
+            program.check_first_batch(leaves, *arguments)
+            leaves, metrics, problem = program.step(leaves, *arguments)
+        self._monitor.after_step(problem)
+        self._latest = program, list(map(weakref.ref, leaves))
+        return jax.tree.unflatten(structure, leaves), metrics
 
-    def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
-        """The step as a program to inspect, as in `dp.lower(state, batch).compile().as_text()`."""
-        with self._on_mesh((state, batch)):
-            batch = self._feeder.batch(batch, self._training.objective.microbatches)
-            return self._program(state).step.lower(state, batch)
+    def lower(
+        self,
+        state: TrainState,
+        batch: PyTree,
+        *,
+        loss_args: Keywords = None,
+        tx_args: Keywords = None,
+    ) -> jax.stages.Lowered:
+        """The step as a program to inspect, as in `dp.lower(state, batch).compile().as_text()`.
+
+        Only shapes are used, so `jax.eval_shape(dp.init, shapes)` will do for the state, and
+        nothing is allocated. `batch` has the size of the global batch.
+        """
+        program, size = self._program_of(state), batch_size_of("data_parallel", batch)
+        check_divides(
+            "data_parallel", size, self._layout.devices, self._training.objective.microbatches
+        )
+
+        def described(leaf: Any) -> jax.ShapeDtypeStruct:
+            own = getattr(leaf, "sharding", None)
+            return shape_of(leaf, own if getattr(own, "mesh", None) == self.mesh else program.whole)
+
+        return program.step.lower(
+            list(map(shape_of, jax.tree.leaves(state), program.flat_shardings)),
+            jax.tree.map(lambda leaf: shape_of(leaf, self._feeder.sharding), batch),
+            *jax.tree.map(described, (dict(loss_args or {}), dict(tx_args or {}), Problem.NONE)),
+        )
+
+    def plan(
+        self,
+        params: PyTree,
+        batch: PyTree,
+        *,
+        model_state: PyTree = None,
+        key: Any = None,
+        loss_args: Keywords = None,
+        tx_args: Keywords = None,
+    ) -> Plan:
+        """What a step will cost each device, and whether it fits. Print the result.
+
+        It compiles the step and allocates nothing, so the mesh may be of `compile_only_devices`.
+
+        Args:
+            params: The parameters or their shapes, or a function that returns them, as for `init`.
+            batch: A global batch, or its shapes. The other arguments are `init`'s and `step`'s.
+        """
+        if callable(params) and jax.tree_util.all_leaves([params]):
+            params = jax.eval_shape(with_auto_axes(params, self._layout.mesh, jax.P()))
+        params = jax.tree.map(lambda x: shape_of(x, getattr(x, "sharding", None)), params)
+        state = self.init(params, model_state=model_state, key=key)
+        lowered = self.lower(state, batch, loss_args=loss_args, tx_args=tx_args)
+        return plan_of(lowered.compile(), state, self.mesh)
 
     def evaluate(
         self,
         state: TrainState,
         batches: Iterable[PyTree],
         eval_fn: Callable[..., PyTree] | None = None,
+        *,
+        loss_args: Keywords = None,
     ) -> PyTree:
         """The exact mean of `eval_fn` over batches of any sizes, as NumPy values.
 
@@ -128,6 +240,7 @@ class DataParallel:
             eval_fn: `eval_fn(params, batch)` returns a tree of batch means, which are weighted by
                 `weight_fn`, and integer counts, which are summed. It gets `model_state=` if the
                 state has one, and no key. By default it is `loss_fn`.
+            loss_args: Keywords for it, as in `step`.
         """
         if hasattr(batches, "shape") or hasattr(batches, "keys") or isinstance(batches, tuple):
             raise TypeError(
@@ -139,41 +252,18 @@ class DataParallel:
                 "data_parallel: evaluate needs an eval_fn, since loss_fn would run in training "
                 "mode. Pass one with dropout off and stored batch statistics."
             )
-        splits = self._program(state).shardings.model_splits
-        function = eval_fn or self._training.objective.loss_fn
-        return evaluate(self._training, self._feeder, splits, function, state, batches)
+        program = self._program_of(state)
+        measure = self._measurer(program, eval_fn or self._training.objective.loss_fn)
+        shardings = program.shardings.params, program.shardings.model_state
+        model = jax.tree.map(put, (state.params, state.model_state), shardings)
+        keywords, _ = checked_keywords(loss_args, None, self.mesh, [])
+        inputs = Inputs(model[0], model[1], loss_args=keywords)
+        return evaluate(functools.partial(measure, inputs), self._feeder, batches)
 
-    def _watch_skips(self, state: TrainState) -> None:
-        """Reading the count waits for the device, so read it only when it may be at the limit."""
-        if self._steps_until_check <= 0 and not checks.is_traced(state.skips.skipped_in_a_row):
-            in_a_row = int(state.skips.skipped_in_a_row)
-            if in_a_row >= self._max_skips and self._training.skip_nonfinite:
-                raise FloatingPointError(
-                    f"data_parallel: the last {in_a_row} steps, up to step {int(state.step)}, were "
-                    "all skipped for their gradients. Look for NaN in the data and the loss, or "
-                    "restore a checkpoint and lower the learning rate. To go on, raise max_skips."
-                )
-            self._steps_until_check = self._max_skips - in_a_row
-        self._steps_until_check -= 1
+    def _on_mesh(self, leaves: list[Any]) -> Any:
+        return contextlib.nullcontext() if checks.is_traced(*leaves) else jax.set_mesh(self.mesh)
 
-    def _limit_queue(self, result: jax.Array) -> None:
-        """Several CPU devices can deadlock in jax 0.10 once about 32 steps are queued."""
-        on_cpus = self.mesh.size > 1 and self.mesh.devices.flat[0].platform == "cpu"
-        if on_cpus and not checks.is_traced(result):
-            self._queued.append(result)
-            if len(self._queued) > 4:
-                self._queued.pop(0).block_until_ready()
-
-    def _on_mesh(self, arguments: PyTree) -> Any:
-        traced = checks.is_traced(*jax.tree.leaves(arguments))
-        return contextlib.nullcontext() if traced else jax.set_mesh(self.mesh)
-
-    def _model_splits(self, params: PyTree) -> list[Any]:
-        return [
-            model_split(leaf, self.mesh, self._training.axes) for leaf in jax.tree.leaves(params)
-        ]
-
-    def _program(self, state: TrainState) -> _Program:
+    def _program_of(self, state: TrainState) -> Program:
         if not isinstance(state, TrainState):
             raise TypeError(
                 f"data_parallel: expected the state that init returned, not a "
@@ -181,71 +271,30 @@ class DataParallel:
             )
         for leaf in jax.tree.leaves(state):
             refuse_donated("data_parallel", leaf)
-        outline = _outline(state)
-        if outline not in self._programs:
-            shapes = jax.tree.map(_shape_of, state)
-            self._programs[outline] = self._compile(shapes, self._model_splits(state.params))
-        return self._programs[outline]
+        return self._program(jax.tree.map(shape_of, state), state.params, is_new=False)
 
-    def _placement(self, params: PyTree, splits: list[Any]) -> Placement:
+    def _program(self, shapes: TrainState, params: PyTree, *, is_new: bool = True) -> Program:
+        """The program for a state of these shapes, whose parameters are placed like `params`."""
+        outline = jax.tree.structure(shapes), tuple(leaf.shape for leaf in jax.tree.leaves(shapes))
+        known, splits = (
+            self._programs.setdefault(outline, []),
+            given_splits(FlatTree(params), self.mesh),
+        )
+        for program in reversed(known):
+            # Within a run, a leaf that has lost its placement gets it back.
+            pairs = zip(splits.values(), program.layout.splits, strict=True)
+            is_run = not is_new and all(not any(split) or split == own for split, own in pairs)
+            if is_run or splits == program.placement.splits:
+                return program
         with collecting_declarations() as declared:
-            jax.eval_shape(lambda params: self._training.tx.init(widen_tree(params)), params)
-        tree = FlatTree(params)
+            jax.eval_shape(lambda params: self._training.tx.init(widen_tree(params)), shapes.params)
+        tree = FlatTree(shapes.params)
         said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
         axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
-        data_axes = () if self._shard == "none" else self._training.axes
-        return Placement(self.mesh, tree, dict(zip(axes, splits, strict=True)), axes, data_axes)
-
-    def _compile(self, shapes: TrainState, splits: list[Any]) -> _Program:
-        training = self._training
-        shardings = Shardings.of(
-            shapes, self._placement(shapes.params, splits), self._shard == "params"
-        )
-        whole, rows = PartitionSpec(), PartitionSpec(training.axes)
-        run = with_auto_axes(
-            functools.partial(training.step, shardings),
-            self.mesh.abstract_mesh,
-            (_specs(shardings.state), whole, Outputs(whole, rows)),
-        )
-
-        def step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
-            state, metrics, aux = run(state, batch)
-            return state, _with_aux(metrics, aux.joined())
-
-        return _Program(
-            shardings, jax.jit(step, donate_argnums=0, out_shardings=(shardings.state, None))
-        )
-
-
-def _with_aux(metrics: dict[str, Any], aux: PyTree) -> dict[str, Any]:
-    named = {} if aux is None else aux if isinstance(aux, dict) else {"aux": aux}
-    if taken := sorted(metrics.keys() & named.keys()):
-        raise ValueError(f"data_parallel: the step reports {taken[0]!r} itself. Rename it in aux.")
-    return metrics | named
-
-
-def _as_arrays(trees: dict[str, PyTree]) -> dict[str, PyTree]:
-    refuse_settings("data_parallel", trees["params"])
-    refuse_model_state("data_parallel", trees["params"], "pass it to init as model_state=")
-    refuse_objects("data_parallel", trees)
-    return {
-        name: jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf), tree)
-        for name, tree in trees.items()
-    }
-
-
-def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
-    described = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(described.shape, described.dtype)
-
-
-def _outline(state: TrainState) -> Hashable:
-    shapes = tuple(leaf.shape for leaf in jax.tree.leaves(state.params))
-    return jax.tree.structure(state), shapes
-
-
-def _specs(shardings: PyTree) -> PyTree:
-    return jax.tree.map(lambda sharding: sharding.spec, shardings)
+        over = () if self._shard == "none" else self._layout.axes
+        placement = Placement(self.mesh, tree, splits, axes, over, self._shard == "params")
+        known.append(Program(self._training, shapes, placement, self._layout, self._shard))
+        return known[-1]
 
 
 @checks.checked
@@ -254,13 +303,15 @@ def data_parallel(
     tx: AnyTransform,
     mesh: Mesh | None = None,
     microbatches: checks.Count = 1,
-    weight_fn: Callable[[PyTree], Any] | None = None,
+    weight_fn: Callable[..., Any] | None = None,
     shard: Literal["none", "state", "params"] = "state",
     noise_scale: bool = False,
     *,
     has_aux: bool = False,
     axis_name: Any = "data",
     span_devices: bool | None = None,
+    loss_per_microbatch: bool = False,
+    explicit_sharding: bool = False,
     skip_nonfinite: bool = True,
     max_skips: checks.Count = 50,
     spike_factor: SpikeFactor | None = None,
@@ -270,26 +321,30 @@ def data_parallel(
     """Train on all devices, with the result of one device on the whole batch.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given.
-            With a model state or `has_aux` it returns a tuple: the loss, the state, then `aux`. If
-            an example's loss depends on other examples, as a contrastive one does, pass
-            `span_devices=True`.
+        loss_fn: `loss_fn(params, batch)` returns the loss of the whole batch, which it sees as
+            global arrays. With a model state or `has_aux` it returns a tuple: the loss, the state,
+            then `aux`. If the batch is cut, for `microbatches` or `noise_scale`, the loss must be
+            a mean over examples or `weight_fn`'s tokens. The first step checks that.
         tx: Any transform, gradtx's or Optax's, but no line search. It gets the batch's loss and
             weight as the keywords `value` and `weight`.
         mesh: The devices; by default all of them, on one axis.
         microbatches: Into how many parts each device cuts its examples, to save memory.
         weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
-            unmasked tokens; by default, the examples.
-        shard: What to split across devices: nothing, the optimizer's state, or the parameters too.
+            unmasked tokens; by default, the examples. If it returns a dict, the loss is a dict of
+            means under the same keys, and their sum is minimised.
+        shard: What to shard: nothing, the optimizer's state (ZeRO), or the parameters too (FSDP).
         noise_scale: Whether to measure the gradient's noise between devices and microbatches, and
             report a smoothed `noise_scale`. Unless `tx` tracks the noise itself, the optimizer
             becomes `chain(track_noise(), tx)`.
         has_aux: Whether `loss_fn` returns auxiliary outputs, combined as in `value_and_grad`.
         axis_name: The mesh's data axis, or a tuple of them.
-        span_devices: Whether each microbatch is one array over all devices, so that BatchNorm or a
-            contrastive loss sees all its examples. That costs one reduction of the gradient for
-            each microbatch instead of each step. By default it is on when there is a model state,
-            or the loss names the data axis in a sharding.
+        span_devices: With False, you ask for the mean of each device's own loss, inside
+            `shard_map`. With True, each microbatch is one array over all devices, at the cost of
+            a gradient reduction for each. That is the default with a model state or FSDP.
+        loss_per_microbatch: Whether you ask for the mean of the microbatches' losses, whatever
+            the loss is. Each spans all devices.
+        explicit_sharding: Whether the loss is written for the mesh's Explicit axes, with
+            `out_sharding=` or `reshard`. Otherwise it runs with all axes Auto.
         skip_nonfinite: Whether a step changes nothing but the counters if its gradient or model
             state is not finite, or its weight is 0. Turning this off turns loss scaling off too.
         max_skips: After this many skipped steps in a row, `step` raises.
@@ -304,26 +359,21 @@ def data_parallel(
         >>> float(metrics["loss"]), float(state.params)
         (9.0, 3.0)
     """
-    objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches)
+    must_be_mean = not loss_per_microbatch and span_devices is not False
+    objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches, must_be_mean)
     stage = as_stage("tx", tx)
     if noise_scale and not stage.holds(NoiseTracker):
         stage = as_stage("tx", chain(track_noise(), tx))
     if mesh is None:
         checks.require(len(as_axes(axis_name)) == 1, "without a mesh, axis_name must be one name.")
-        mesh = Mesh(np.array(jax.devices()), as_axes(axis_name))
+        mesh = Mesh(in_network_order(jax.devices()), as_axes(axis_name))
     if not isinstance(loss_scaling, LossScaling):
         raise TypeError(f"data_parallel: loss_scaling must be a LossScaling, not {loss_scaling!r}.")
     checks.require(skip_nonfinite or spike_factor is None, "spike_factor needs skip_nonfinite.")
+    axes = data_axes(mesh, axis_name)
+    layout = Layout(mesh.abstract_mesh, axes, (), None, span_devices, explicit_sharding)
+    settings = skip_nonfinite, spike_factor, loss_scaling, noise_scale, sam_radius
     training = Training(
-        objective=objective,
-        tx=as_transform(stage),
-        mesh=mesh,
-        axes=data_axes(mesh, axis_name),
-        span_devices=span_devices,
-        skip_nonfinite=skip_nonfinite,
-        spike_factor=spike_factor,
-        loss_scaling=loss_scaling,
-        noise_scale=noise_scale,
-        sam_radius=sam_radius,
+        objective, as_transform(stage), *settings, mesh.devices.flat[0].platform == "cpu"
     )
-    return DataParallel(training, shard, max_skips)
+    return DataParallel(training, mesh, layout, shard, max_skips)

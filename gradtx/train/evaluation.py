@@ -1,7 +1,6 @@
 """An evaluation pass in which every example counts once."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,75 +9,55 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradtx.base import PyTree
-from gradtx.data import batch_size_of
-from gradtx.train.global_batch import Feeder
-from gradtx.train.mesh_gradient import spanning_devices, tolerating_explicit_axes
+from gradtx.train.feeder import Feeder
+from gradtx.train.mesh_gradient import Layout
+from gradtx.train.objective import Inputs, Objective, total
 from gradtx.train.outputs import sort_outputs
-from gradtx.train.state import TrainState
-from gradtx.train.step import Training
-from gradtx.tree.shards import Split, with_auto_axes
+from gradtx.tree.shards import with_auto_axes
 
 
-def evaluate(
-    training: Training,
-    feeder: Feeder,
-    splits: Sequence[Split],
-    eval_fn: Callable[..., PyTree],
-    state: TrainState,
-    batches: Iterable[PyTree],
-) -> PyTree:
-    """The weighted mean of `eval_fn`'s floats and the sum of its integers, as NumPy values."""
-    totals, total_weight = None, 0.0
+def evaluate(measure: Callable[[PyTree], Any], feeder: Feeder, batches: Iterable[PyTree]) -> PyTree:
+    """The weighted mean of the measured floats and the sum of the integers, as NumPy values."""
+    totals: Any = None
     pending: list[Any] = []
 
     def settle() -> None:
-        nonlocal totals, total_weight
-        weight, result = jax.device_get(pending.pop(0))
-        if weight != 0:
-            part = jax.tree.map(lambda value: _as_total(value, weight), result)
-            totals = part if totals is None else jax.tree.map(np.add, totals, part)
-            total_weight += float(weight)
+        nonlocal totals
+        weights, result = jax.device_get(pending.pop(0))
+        part = jax.tree.map(np.float64, weights), jax.tree.map(_as_total, result, weights)
+        totals = part if totals is None else jax.tree.map(np.add, totals, part)
 
-    given = {} if state.model_state is None else {"model_state": state.model_state}
-    for batch in batches:
-        for part in feeder.exact_parts(batch):
-            pending.append(_measure(training, tuple(splits), eval_fn, state.params, part, given))
+    for part in feeder.exact_parts(batches):
+        pending.append(measure(part))
         # One result stays in flight, so the devices work while the host fetches the next batch.
         while len(pending) > 1:
             settle()
     while pending:
         settle()
-    if totals is None:
+    if totals is None or not any(jax.tree.leaves(totals[0])):
         raise ValueError(
             "data_parallel: evaluate got no examples with any weight. "
             "An iterator such as minibatches is used up after one pass: make a new one."
         )
-    return jax.tree.map(lambda x: x if x.dtype == np.int64 else x / total_weight, totals)
+    return jax.tree.map(lambda w, x: x if x.dtype == np.int64 else x / (w or np.nan), *totals)
 
 
 def _as_total(value: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    if jnp.issubdtype(value.dtype, jnp.inexact):
-        return value.astype(np.complex128 if np.iscomplexobj(value) else np.float64) * float(weight)
-    return value.astype(np.int64)[()]
+    is_mean = jnp.issubdtype(value.dtype, jnp.inexact)
+    wide = value.astype(
+        np.complex128 if np.iscomplexobj(value) else np.float64 if is_mean else np.int64
+    )
+    return (np.zeros_like(wide) if weight == 0 else wide * float(weight) if is_mean else wide)[()]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _measure(
-    training: Training,
-    splits: tuple[Split, ...],
-    eval_fn: Callable[..., PyTree],
-    params: PyTree,
-    batch: PyTree,
-    given: dict[str, Any],
-) -> tuple[jax.Array, PyTree]:
-    mesh = training.mesh.abstract_mesh
-    row_spec = PartitionSpec(*jax.typeof(jax.tree.leaves(batch)[0]).sharding.spec[:1])
-    function = tolerating_explicit_axes(eval_fn, mesh.explicit_axes, splits, row_spec)
-    rows = batch_size_of("data_parallel", batch)
+def measurer(objective: Objective, layout: Layout, eval_fn: Callable[..., PyTree]) -> Any:
+    """A jitted function of the inputs and a batch: the weight of each result, and the results."""
+    function = layout.on_global_arrays(eval_fn)
 
-    def run(params: PyTree, batch: PyTree, given: dict[str, Any]) -> tuple[jax.Array, PyTree]:
+    def run(inputs: Inputs, batch: PyTree) -> tuple[PyTree, PyTree]:
         def result_of(batch: PyTree) -> PyTree:
-            return spanning_devices(lambda: function(params, batch, **given), training.axes)
+            given = {} if inputs.model_state is None else {"model_state": inputs.model_state}
+            return function(inputs.params, batch, **given, **inputs.loss_args or {})
 
         outputs = sort_outputs("data_parallel", result_of(batch), batch, result_of)
         if jax.tree.leaves(outputs.per_example):
@@ -86,7 +65,13 @@ def _measure(
                 "data_parallel: evaluate's function returned a value for each example. "
                 "Return means over the batch, or integer counts."
             )
-        results = (training.objective.weight(batch, rows), outputs.shared)
+        terms = objective.weights(inputs, batch)
+
+        def weight_of(path: Any, leaf: jax.Array) -> jax.Array:
+            """A result under a term's name has that term's weight."""
+            return terms.get(getattr(path[-1], "key", None) if path else None, total(terms))  # type: ignore[arg-type]
+
+        results = jax.tree.map_with_path(weight_of, outputs.shared), outputs.shared
         return jax.lax.with_sharding_constraint(results, PartitionSpec())
 
-    return with_auto_axes(run, mesh, PartitionSpec())(params, batch, given)
+    return jax.jit(with_auto_axes(run, layout.mesh, PartitionSpec()))

@@ -1,6 +1,7 @@
-"""Spreading a batch's gradient over a mesh, from code that is not mapped."""
+"""A batch's gradient on a mesh, from code that is not mapped."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,118 +10,163 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.base import PyTree
 from gradtx.data import batch_size_of, check_divides
-from gradtx.sharding.mesh import size_of, spec_of
-from gradtx.train.microbatches import Inputs, Means, mean_over_parts
-from gradtx.train.objective import Objective
-from gradtx.tree.shards import MeshAxes, Split
+from gradtx.sharding.mesh import size_of, spec_of, without_axes
+from gradtx.train.microbatches import Grads, Means, mean_over_parts
+from gradtx.train.objective import Inputs, Objective
+from gradtx.train.replay import DATA, Replay, Weight
+from gradtx.tree.programs import names_axes
+from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of
 
 
-def _per_device(
-    objective: Objective,
-    inputs: Inputs,
-    batch: PyTree,
-    axes: MeshAxes,
-    scatter: Sequence[int | None],
-) -> Means:
-    def reduce(grads: list[jax.Array]) -> list[jax.Array]:
-        whole = iter(
-            jax.lax.psum([g for g, d in zip(grads, scatter, strict=True) if d is None], axes)
-        )
-        return [
-            next(whole)
-            if dimension is None
-            else jax.lax.psum_scatter(grad, axes, scatter_dimension=dimension, tiled=True)
-            for grad, dimension in zip(grads, scatter, strict=True)
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a loss's arrays are. Use its methods inside `with_auto_axes`.
+
+    Attributes:
+        axes: The data axes, along which the examples lie.
+        splits: How each leaf of the parameters is stored.
+        shards: How each trained leaf's gradient is to be split, or None to leave that open.
+        span_devices: The user's argument.
+        explicit_sharding: Whether the loss runs with the mesh's Explicit axes.
+    """
+
+    mesh: AbstractMesh
+    axes: MeshAxes
+    splits: Sequence[Split]
+    shards: Sequence[Split] | None
+    span_devices: bool | None
+    explicit_sharding: bool
+
+    @property
+    def devices(self) -> int:
+        return size_of(self.axes, self.mesh.shape)
+
+    @property
+    def is_fsdp(self) -> bool:
+        return any(set(mesh_axes_of(split)) & set(self.axes) for split in self.splits)
+
+    def means(self, objective: Objective, inputs: Inputs, batch: PyTree) -> Means:
+        """The whole batch's loss and gradient."""
+        size = batch_size_of(objective.caller, batch)
+        check_divides(objective.caller, size, self.devices, objective.microbatches)
+        spanning = objective.with_loss(self.on_global_arrays(objective.loss_fn))
+        if self._cuts_by_device(spanning, inputs, batch):
+            return self._in_shard_map(objective, inputs, batch)
+        return mean_over_parts(spanning, inputs, batch, place=self._placed)
+
+    def _cuts_by_device(self, objective: Objective, inputs: Inputs, batch: PyTree) -> bool:
+        """Whether the loss sees one device's examples at a time.
+
+        Unless the user asks, that is only to spare reductions or to measure the noise, and only
+        for a loss that is checked to be a mean, so that the loss is the same either way.
+        """
+        if self.span_devices is not None:
+            return not self.span_devices
+        gains = objective.microbatches > 1 or objective.noise_leaves is not None
+        needs_all = self.is_fsdp or self.explicit_sharding or jax.tree.leaves(inputs.model_state)
+        if self.devices == 1 or not gains or needs_all or not objective.must_be_mean:
+            return False
+        # Inside `shard_map`, a loss cannot place its own arrays on the data axes.
+        part = jax.tree.map(lambda x: x[:: objective.microbatches], batch)
+        return not names_axes(jax.make_jaxpr(objective)(inputs, part), self.axes)
+
+    def on_global_arrays(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(params, batch, **keywords)`, for a batch that spans all devices."""
+
+        def spanning(params: PyTree, batch: PyTree, **given: Any) -> Any:
+            run = functools.partial(
+                self._gathering if is_gathered else _call, typed, params, batch, given
+            )
+            # A layer that averages over a data axis by name still finds that axis, with size 1.
+            for axis in self.axes:
+                run = jax.vmap(run, out_axes=None, axis_name=axis, axis_size=1)
+            return run()
+
+        typed, is_gathered = self._typed(function), self.is_fsdp and not self.explicit_sharding
+        return spanning
+
+    def _gathering(
+        self, function: Callable[..., Any], params: PyTree, batch: PyTree, given: Any
+    ) -> Any:
+        origins: list[Any] = [
+            Weight(split, without_axes(split, self.axes)) for split in self.splits
         ]
+        origins += [DATA] * len(jax.tree.leaves(batch))
+        for name, value in sorted(given.items()):
+            # Another network's parameters may be sharded too.
+            own = None if name in ("key", "model_state") else Weight()
+            origins += [own] * len(jax.tree.leaves(value))
+        replay = Replay(has_model_axes=self.mesh.size > self.devices)
+        return replay(functools.partial(_call, function), (params, batch, given), origins)
 
-    whole, rows = PartitionSpec(), PartitionSpec(axes)
-    grad_specs = [whole if d is None else PartitionSpec(*[None] * d, axes) for d in scatter]
-    return jax.shard_map(
-        lambda inputs, batch: mean_over_parts(objective, inputs, batch, axes, reduce),
-        in_specs=(whole, rows),
-        out_specs=Means.specs(grad_specs, rows),
-        axis_names=set(axes),
-        # The check would reject ordinary models, such as a scan whose carry starts at zero.
-        check_vma=False,
-    )(inputs, batch)
+    def _typed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, given the mesh's Explicit axes back if the user asked for that."""
+        manual = self.axes if self.span_devices is False else ()
+        explicit = tuple(axis for axis in self.mesh.explicit_axes if axis not in manual)
+        others = [axis for axis in self.mesh.axis_names if axis not in explicit]
 
-
-def spanning_devices(function: Callable[[], Any], axes: MeshAxes) -> Any:
-    """Call `function` on arrays that span all devices.
-
-    A layer that averages over a data axis by name still finds that axis, with size 1.
-    """
-    for axis in axes:
-        function = jax.vmap(function, out_axes=None, axis_name=axis, axis_size=1)
-    return function()
-
-
-def tolerating_explicit_axes(
-    loss_fn: Callable[..., Any], explicit: MeshAxes, splits: Sequence[Split], rows: PartitionSpec
-) -> Callable[..., Any]:
-    """`loss_fn` for use where the user's `explicit` axes have been made Auto.
-
-    Most losses run best that way, and need no annotations. One that names those axes, as in
-    `out_sharding=`, is refused by JAX, and gets them back.
-    """
-    if not explicit:
-        return loss_fn
-
-    def loss(params: PyTree, batch: PyTree, **given: Any) -> Any:
-        try:
-            return loss_fn(params, batch, **given)
-        except ValueError:
-            kept = [tuple(tuple(a for a in axes if a in explicit) for axes in s) for s in splits]
-            specs = jax.tree.unflatten(jax.tree.structure(params), map(spec_of, kept))
-            return jax.sharding.explicit_axes(
-                lambda params, batch, given: loss_fn(params, batch, **given),
-                axes=explicit,
-                in_sharding=(specs, rows, PartitionSpec()),
-            )(params, batch, given)
-
-    return loss
-
-
-def spread(
-    objective: Objective,
-    inputs: Inputs,
-    batch: PyTree,
-    *,
-    mesh: AbstractMesh,
-    axes: MeshAxes,
-    splits: Sequence[Split],
-    scatter: Sequence[int | None],
-    span_devices: bool | None,
-) -> Means:
-    """The means of a batch whose examples lie along `axes`. Call it inside `with_auto_axes`.
-
-    Args:
-        objective: The loss.
-        inputs: Its inputs.
-        batch: The whole batch.
-        mesh: The user's mesh.
-        axes: Its data axes.
-        splits: How the model's own axes split each leaf of the parameters.
-        scatter: For each trained leaf, the dimension along which its gradient is to end up split
-            over `axes`, or None if every device gets all of it.
-        span_devices: Whether a microbatch is one array over all devices, or one for each.
-            With None it is one for each, unless the loss cannot run that way.
-    """
-    rows = batch_size_of(objective.caller, batch)
-    check_divides(objective.caller, rows, size_of(axes, mesh.shape), objective.microbatches)
-
-    def tolerant(explicit: MeshAxes) -> Objective:
-        row_spec = spec_of((tuple(axis for axis in axes if axis in explicit),))
-        loss_fn = tolerating_explicit_axes(objective.loss_fn, explicit, splits, row_spec)
-        return dataclasses.replace(objective, loss_fn=loss_fn)
-
-    if not span_devices:
-        try:
-            model_axes = tuple(axis for axis in mesh.explicit_axes if axis not in axes)
-            return _per_device(tolerant(model_axes), inputs, batch, axes, scatter)
-        except ValueError as error:
-            # On one device's examples JAX refuses a sharding that names a data axis, now Manual.
-            if span_devices is False or "Manual" not in str(error):
+        def with_hint(params: PyTree, batch: PyTree, **given: Any) -> Any:
+            try:
+                return function(params, batch, **given)
+            except ValueError as error:
+                error.add_note(
+                    "If the loss uses out_sharding= or reshard, pass explicit_sharding=True."
+                )
                 raise
-    spanning = tolerant(mesh.explicit_axes)
-    return spanning_devices(lambda: mean_over_parts(spanning, inputs, batch), axes)
+
+        def with_explicit_axes(params: PyTree, batch: PyTree, **given: Any) -> Any:
+            specs = [spec_of(without_axes(split, others)) for split in self.splits]
+            size = jax.tree.leaves(batch)[0].shape[0]
+            examples = without_axes((self.axes if size % self.devices == 0 else (),), others)
+            shardings = jax.tree.unflatten(jax.tree.structure(params), specs), spec_of(examples)
+            call = functools.partial(_call, function)
+            typed = jax.sharding.explicit_axes(
+                call, axes=explicit, in_sharding=(*shardings, jax.P())
+            )
+            return typed(params, batch, given)
+
+        return (
+            function
+            if not explicit
+            else with_explicit_axes
+            if self.explicit_sharding
+            else with_hint
+        )
+
+    def _placed(self, grads: Grads) -> Grads:
+        if self.shards is None:
+            return grads
+        return jax.lax.with_sharding_constraint(grads, list(map(spec_of, self.shards)))
+
+    def _in_shard_map(self, objective: Objective, inputs: Inputs, batch: PyTree) -> Means:
+        objective, axes = objective.with_loss(self._typed(objective.loss_fn)), self.axes
+        scatter = {i: s.index(axes) for i, s in enumerate(self.shards or ()) if axes in s}
+
+        def reduce(grads: Grads) -> Grads:
+            whole = jax.lax.psum({i: g for i, g in enumerate(grads) if i not in scatter}, axes)
+            return [
+                jax.lax.psum_scatter(g, axes, scatter_dimension=scatter[i], tiled=True)
+                if i in scatter
+                else whole[i]
+                for i, g in enumerate(grads)
+            ]
+
+        whole, examples = PartitionSpec(), PartitionSpec(axes)
+        specs = [
+            PartitionSpec(*[None] * scatter[i], axes) if i in scatter else whole
+            for i in range(len(self.shards or ()))
+        ]
+        return jax.shard_map(
+            lambda inputs, batch: mean_over_parts(objective, inputs, batch, axes, reduce=reduce),
+            in_specs=(whole, examples),
+            out_specs=Means.like(whole, specs or whole, examples),
+            axis_names=set(axes),
+            # The check would reject ordinary models, such as a scan whose carry starts at zero.
+            check_vma=False,
+        )(inputs, batch)
+
+
+def _call(function: Callable[..., Any], params: PyTree, batch: PyTree, given: Any) -> Any:
+    # Built anew, because NNX lets the loss change only variables that were made in its trace.
+    params, given = jax.tree.map(lambda leaf: leaf, (params, given))
+    return function(params, batch, **given)

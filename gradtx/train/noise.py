@@ -9,7 +9,7 @@ from gradtx.base import PyTree
 from gradtx.base.numerics import divide_or
 from gradtx.data import batch_size_of
 from gradtx.optimizers.gradient_noise import PartSquares
-from gradtx.train.objective import Objective
+from gradtx.train.objective import Inputs, Objective, total
 from gradtx.tree.norms import norm_of_leaves
 from gradtx.tree.shards import MeshAxes, varying_axes
 
@@ -19,7 +19,8 @@ def check_parts(objective: Objective, parts: int) -> None:
         raise ValueError(
             f"{objective.caller}: the noise is measured between the parts of a batch, and there "
             "is only one. Pass microbatches=2 or more. Devices count as parts too, unless "
-            "microbatches span them, as they do with a model state or span_devices=True."
+            "microbatches span them, as they do with a model state, FSDP or a loss that names "
+            "the data axis."
         )
 
 
@@ -33,13 +34,14 @@ def noise_norm(
 
 
 def part_squares(
-    objective: Objective, weighted_norm: jax.Array, weight: jax.Array, batch: PyTree
+    objective: Objective, inputs: Inputs, batch: PyTree, weighted_norm: jax.Array, weight: jax.Array
 ) -> PartSquares:
     """One part's entry, from the norm of its gradient times its `weight`."""
-    rows = jnp.array(batch_size_of(objective.caller, batch), jnp.int32)
+    examples = jnp.array(batch_size_of(objective.caller, batch), jnp.int32)
     if objective.weight_fn is not None:
         # The tokens of a sequence are not independent, so examples are counted, but not padding.
-        each = jax.vmap(lambda row: objective.weight(jax.tree.map(lambda x: x[None], row), 1))
-        rows = jnp.sum(each(batch) != 0, dtype=jnp.int32)
+        singles = jax.tree.map(lambda x: x[:, None], batch)
+        each = jax.vmap(lambda single: total(objective.weights(inputs, single)))(singles)
+        examples = jnp.sum(each != 0, dtype=jnp.int32)
     norm = divide_or(0, weighted_norm, weight.astype(weighted_norm.dtype))
-    return PartSquares(norm**2, jnp.ones((), jnp.int32), rows)
+    return PartSquares(norm**2, jnp.ones((), jnp.int32), examples)

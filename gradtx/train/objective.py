@@ -1,14 +1,29 @@
 """The user's loss function, behind one calling convention."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import as_float, is_array, is_key, is_trainable
+from gradtx.base.dtypes import as_float, is_array, is_key, is_trainable, widen
+from gradtx.data import batch_size_of
+
+# A loss's means, or their weights, by name. A plain loss is one term, named "".
+Terms: TypeAlias = dict[str, jax.Array]
+
+
+class Inputs(NamedTuple):
+    """What a loss is taken of, apart from the batch."""
+
+    params: PyTree
+    model_state: PyTree = None
+    key: jax.Array | None = None
+    loss_scale: jax.Array | None = None
+    loss_args: Mapping[str, Any] | None = None
 
 
 def fold_keys(tree: PyTree, number: jax.Array) -> PyTree:
@@ -31,54 +46,56 @@ def with_keys_of(source: PyTree, tree: PyTree) -> PyTree:
 class Objective:
     """A loss function with what is needed to split its batch.
 
-    `noise_leaves` has the positions, among the trained leaves, of those whose noise is measured.
+    Attributes:
+        must_be_mean: False if the user has asked for the mean of the parts' losses.
+        noise_leaves: The positions, among the trained leaves, of those whose noise is measured.
     """
 
     caller: str
     loss_fn: Callable[..., Any]
-    weight_fn: Callable[[PyTree], Any] | None
+    weight_fn: Callable[..., Any] | None
     has_aux: bool
     microbatches: int
+    must_be_mean: bool
     noise_leaves: tuple[int, ...] | None = None
 
-    def of(self, build_params: Callable[[Any], PyTree]) -> "Objective":
-        """This objective as a function of what the parameters are built from."""
-
-        def loss_fn(source: Any, batch: PyTree, **given: Any) -> Any:
-            return self.loss_fn(build_params(source), batch, **given)
-
+    def with_loss(self, loss_fn: Callable[..., Any]) -> "Objective":
         return dataclasses.replace(self, loss_fn=loss_fn)
 
-    def measuring(self, noise_leaves: Iterable[int]) -> "Objective":
-        """This objective, with the noise of these trained leaves measured too."""
-        return dataclasses.replace(self, noise_leaves=tuple(noise_leaves))
-
-    def __call__(
-        self, params: PyTree, batch: PyTree, model_state: PyTree, key: jax.Array | None
-    ) -> tuple[jax.Array, PyTree, PyTree]:
-        """The loss, the new model state and the auxiliary outputs."""
-        given = {"model_state": model_state, "key": key}
-        result = self.loss_fn(params, batch, **{k: v for k, v in given.items() if v is not None})
+    def __call__(self, inputs: Inputs, batch: PyTree) -> tuple[Terms, PyTree, PyTree]:
+        """The loss's terms, the new model state and the auxiliary outputs."""
+        # Built anew, because NNX lets the loss change only variables that were made in its trace.
+        params, model_state = jax.tree.map(lambda leaf: leaf, (inputs.params, inputs.model_state))
+        given = {"model_state": model_state, "key": inputs.key}
+        given = {name: value for name, value in given.items() if value is not None}
+        result = self.loss_fn(params, batch, **given, **inputs.loss_args or {})
         names = ["loss"] + ["model_state"] * (model_state is not None) + ["aux"] * self.has_aux
         if len(names) > 1 and not (isinstance(result, tuple) and len(result) == len(names)):
             raise TypeError(f"{self.caller}: loss_fn must return ({', '.join(names)}).")
         results = dict(zip(names, result if len(names) > 1 else [result], strict=True))
-        self._check_loss(results["loss"])
+        terms = {name: self._checked(term) for name, term in _terms(results["loss"]).items()}
         if model_state is not None:
-            model_state = self._like(model_state, results["model_state"])
-        return results["loss"], model_state, results.get("aux")
+            model_state = self._like(inputs.model_state, results["model_state"])
+        return terms, model_state, results.get("aux")
 
-    def weight(self, batch: PyTree, rows: int) -> jax.Array:
-        """What the loss of `batch` is a mean over."""
-        weight = as_float(rows if self.weight_fn is None else self.weight_fn(batch))
-        if weight.shape != ():
-            raise ValueError(
-                f"{self.caller}: weight_fn must return one number, not shape {weight.shape}. "
-                "Return what the loss is a mean over, such as mask.sum()."
-            )
-        return weight
+    def weights(self, inputs: Inputs, batch: PyTree) -> Terms:
+        """What each term of the loss of `batch` is a mean over."""
+        if self.weight_fn is None:
+            return {"": as_float(batch_size_of(self.caller, batch))}
+        named = inspect.signature(self.weight_fn).parameters if inputs.loss_args else ()
+        arguments = {
+            name: value for name, value in (inputs.loss_args or {}).items() if name in named
+        }
+        weights = {k: as_float(v) for k, v in _terms(self.weight_fn(batch, **arguments)).items()}
+        for weight in weights.values():
+            if weight.shape != ():
+                raise ValueError(
+                    f"{self.caller}: weight_fn must return one number, not shape {weight.shape}. "
+                    "Return what the loss is a mean over, such as mask.sum()."
+                )
+        return weights
 
-    def _check_loss(self, loss: Any) -> None:
+    def _checked(self, loss: Any) -> jax.Array:
         if not is_array(loss):
             raise TypeError(
                 f"{self.caller}: loss_fn must return a scalar, not a {type(loss).__name__}. "
@@ -89,6 +106,7 @@ class Objective:
                 f"{self.caller}: loss_fn must return a real scalar, not {jnp.result_type(loss)} "
                 f"of shape {jnp.shape(loss)}. Return the mean over the batch."
             )
+        return widen(loss)
 
     def _like(self, old: PyTree, new: PyTree) -> PyTree:
         def outline(tree: PyTree) -> Any:
@@ -100,3 +118,13 @@ class Objective:
                 f"It got {jax.tree.map(jnp.shape, old)} and gave {jax.tree.map(jnp.shape, new)}."
             )
         return jax.tree.map(lambda a, b: b if is_key(a) else jnp.asarray(b, a.dtype), old, new)
+
+
+def _terms(value: Any) -> dict[str, Any]:
+    return dict(sorted(value.items())) if isinstance(value, dict) else {"": value}
+
+
+def total(terms: Terms) -> jax.Array:
+    with jax.numpy_dtype_promotion("standard"):
+        first, *others = terms.values()
+        return sum(others, first)

@@ -1,17 +1,19 @@
 """How the auxiliary outputs of a batch's parts become those of the whole batch.
 
-Floats are averaged with the loss's weights, integers are summed, booleans are true if any part's
-is, and arrays with an entry for each example are put back in example order.
+What the traced loss shows to be a sum, a maximum or a minimum is combined as one. Other floats are
+averaged with the loss's weights, integers are summed, booleans are true if any part's is, and
+arrays with an entry for each example are put back in order.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_trainable
+from gradtx.base.dtypes import is_trainable, widen
 from gradtx.base.numerics import weighted
 from gradtx.data import batch_size_of
 from gradtx.tree.shards import MeshAxes, sum_over_devices
@@ -27,6 +29,14 @@ class Outputs(NamedTuple):
         return jax.tree.map(
             lambda a, b: b if a is None else a, self.shared, self.per_example, is_leaf=_is_none
         )
+
+    def of_shared(self, each: Sequence[Any]) -> list[Any]:
+        """From an entry for each leaf of the whole tree, or none, those of the shared leaves."""
+        is_shared = (
+            jax.tree.map(lambda _: True, self.shared),
+            jax.tree.map(lambda _: False, self.per_example),
+        )
+        return list(itertools.compress(each, jax.tree.leaves(Outputs(*is_shared).joined())))
 
 
 def _is_none(node: Any) -> bool:
@@ -64,24 +74,54 @@ def sort_outputs(
     )
 
 
-def combine(stacked: PyTree, shares: jax.Array, axes: MeshAxes) -> PyTree:
+def combine(
+    stacked: PyTree,
+    shares: jax.Array,
+    axes: MeshAxes,
+    reductions: Sequence[str | None] = (),
+    *,
+    saturate: bool = True,
+) -> PyTree:
     """Reduce leaves that have one entry for each part, here and over the mapped `axes`.
 
     Args:
         stacked: The parts' outputs, stacked along axis 0.
         shares: Each part's share of the whole batch's weight.
         axes: The mapped axes along which the other parts lie.
+        reductions: For each leaf, "sum", "max", "min" or None for its dtype's default.
+        saturate: Whether to see to it that a sum of integers does not wrap round.
     """
     leaves, treedef = jax.tree.flatten(stacked)
-
-    def own_total(leaf: jax.Array) -> jax.Array:
+    results, sums = {}, {}
+    for index, (leaf, how) in enumerate(itertools.zip_longest(leaves, reductions)):
         share = shares.reshape(-1, *[1] * (leaf.ndim - 1))
-        if is_trainable(leaf):
-            return weighted(leaf, share).sum(0)
-        return jnp.where(share == 0, jnp.zeros_like(leaf), leaf).sum(0)
+        if how in ("max", "min"):
+            results[index] = leaf.max(0) if how == "max" else leaf.min(0)
+            across = jax.lax.pmax if how == "max" else jax.lax.pmin
+            results[index] = across(results[index], axes) if axes else results[index]
+        elif is_trainable(leaf):
+            sums[index, "own"] = (widen(leaf) if how == "sum" else weighted(leaf, share)).sum(0)
+        else:
+            counted = leaf if how == "sum" else jnp.where(share == 0, jnp.zeros_like(leaf), leaf)
+            sums[index, "own"] = counted.sum(0)
+            sums |= {(index, "rough"): widen(counted).sum(0)} if saturate else {}
+    totals = dict(zip(sums, sum_over_devices(list(sums.values()), [axes] * len(sums)), strict=True))
+    for index, leaf in enumerate(leaves):
+        if index not in results:
+            results[index] = _exact(totals[index, "own"], totals.get((index, "rough")), leaf.dtype)
+    return jax.tree.unflatten(treedef, [results[index] for index in range(len(leaves))])
 
-    totals = sum_over_devices([own_total(leaf) for leaf in leaves], [axes] * len(leaves))
-    return jax.tree.unflatten(
-        treedef,
-        [t > 0 if leaf.dtype == jnp.bool_ else t for leaf, t in zip(leaves, totals, strict=True)],
-    )
+
+def _exact(total: jax.Array, rough: jax.Array | None, dtype: Any) -> jax.Array:
+    """A sum of integers stops at its dtype's limit, and does not wrap round."""
+    if rough is None or dtype == jnp.bool_:
+        return total if rough is None else total > 0
+    limit = jnp.iinfo(total.dtype).max
+    return jnp.where(jnp.abs(rough - widen(total)) > limit / 2, total.dtype.type(limit), total)
+
+
+def has_overflowed(combined: PyTree) -> jax.Array:
+    counts = [x for x in jax.tree.leaves(combined) if jnp.issubdtype(x.dtype, jnp.integer)]
+    return jnp.array(
+        [(x == x.dtype.type(jnp.iinfo(x.dtype).max)).any() for x in counts], bool
+    ).any()

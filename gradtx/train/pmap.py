@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_key
 from gradtx.data import batch_size_of, check_divides
+from gradtx.sharding.hosts import from_all_processes
 
 
 def _split_dimension(spec: PartitionSpec) -> int | None:
@@ -72,7 +72,7 @@ def unreplicate(tree: PyTree, specs: PyTree = None) -> PyTree:
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
         copies, dimension = np.asarray(leaf), _split_dimension(spec)
         if dimension is not None:
-            return np.concatenate(multihost_utils.process_allgather(copies, tiled=True), dimension)
+            return np.concatenate(from_all_processes(copies, tiled=True), dimension)
         if copies.ndim == 0 or any(copy.tobytes() != copies[0].tobytes() for copy in copies[1:]):
             raise ValueError(
                 f"unreplicate: tree{jax.tree_util.keystr(path)} is not the same on every device. "

@@ -1,5 +1,7 @@
 """`value_and_grad`, for people who keep their own `pmap`, `shard_map` or `jit` loop."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,20 +9,16 @@ import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.base import PyTree, checks
+from gradtx.base.dtypes import is_trainable
 from gradtx.data import batch_size_of
 from gradtx.sharding.mesh import as_axes, mapped_size, size_of, split_of
-from gradtx.train.mesh_gradient import spread
-from gradtx.train.microbatches import (
-    Inputs,
-    Means,
-    gradient_tree,
-    mean_over_parts,
-    trained_leaves,
-    with_trained_leaves,
-)
+from gradtx.train.mesh_gradient import Layout
+from gradtx.train.microbatches import Means, mean_over_parts
 from gradtx.train.noise import noise_norm
-from gradtx.train.objective import Objective
+from gradtx.train.objective import Inputs, Objective, total
 from gradtx.train.parameters import refuse_settings
+from gradtx.train.trained import gradient_tree, trained_leaves, with_trained_leaves
+from gradtx.tree import FlatTree
 from gradtx.tree.shards import MeshAxes, mesh_of, with_auto_axes
 
 
@@ -29,11 +27,13 @@ def value_and_grad(
     loss_fn: Callable[..., Any],
     axis_name: Any = None,
     microbatches: checks.Count = 1,
-    weight_fn: Callable[[PyTree], Any] | None = None,
+    weight_fn: Callable[..., Any] | None = None,
     *,
     has_aux: bool = False,
     span_devices: bool | None = None,
     noise: bool = False,
+    loss_per_microbatch: bool = False,
+    explicit_sharding: bool = False,
 ) -> Callable[..., tuple[Any, ...]]:
     """The loss and gradient of the whole batch, however it is split.
 
@@ -45,17 +45,16 @@ def value_and_grad(
         loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given. If
             `f` gets a key, `loss_fn` gets `key=`, a different one for each device and microbatch.
         axis_name: The axis over which the examples are split, or a tuple of them. Inside `pmap` or
-            `shard_map` it is required. Under plain `jit` it is read from the batch's type on an
-            Explicit mesh, and is "data", or the only axis, on an Auto mesh.
+            `shard_map` it is required, and `()` says that every device has the whole batch. Under
+            plain `jit` it is read from the batch's type on an Explicit mesh, and is "data", or the
+            only axis, on an Auto mesh.
         microbatches: Into how many parts each device cuts its examples.
-        weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
-            unmasked tokens; by default, the examples. A part of weight 0 adds nothing.
-        has_aux: Whether `loss_fn` returns `(loss, aux)`. In `aux`, floats are averaged like the
-            loss, integers are summed, and arrays with an entry for each example keep their
-            examples.
-        span_devices: Under plain `jit`, keep each microbatch as one array over all devices. Use
-            it if the loss mixes examples. It costs one reduction of the gradient for each
-            microbatch. By default it is on only if the loss names the data axis in a sharding.
+        weight_fn: What the loss is a mean over, as in `data_parallel`.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is that of the whole batch.
+        span_devices: Under plain `jit`, as in `data_parallel`.
+        loss_per_microbatch: Whether you mean the mean of the parts' losses. Otherwise a loss that
+            is cut into parts is refused if its trace shows that it is no weighted mean.
+        explicit_sharding: As in `data_parallel`.
         noise: Whether `f` returns a `GradientNoise` as well, third, for `track_noise`. It comes
             from the gradients of the devices and microbatches, of which there must be two or more.
 
@@ -65,21 +64,29 @@ def value_and_grad(
         >>> float(loss), float(grad)
         (5.0, 2.5)
     """
-    objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches)
+    must_be_mean = not loss_per_microbatch and span_devices is not False
+    objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches, must_be_mean)
     axes = as_axes(axis_name)
 
-    def loss_and_grad(
-        params: PyTree, batch: PyTree, key: jax.Array | None = None
-    ) -> tuple[Any, ...]:
+    def loss_and_grad(params: PyTree, batch: PyTree, key: Any = None) -> tuple[Any, ...]:
         refuse_settings(objective.caller, params)
+        mapped = jax.sharding.get_abstract_mesh().manual_axes
+        if axis_name is None and mapped:
+            raise ValueError(
+                f"{objective.caller}: inside pmap or shard_map, pass the axis over which the batch "
+                "is split as axis_name. If every device has the whole batch, pass axis_name=()."
+            )
         inputs, trained = Inputs(params, key=key), trained_leaves(params)
-        own = objective.measuring(range(len(trained))) if noise else objective
+        leaves = tuple(range(len(trained))) if noise else None
+        own = dataclasses.replace(objective, noise_leaves=leaves)
         if axes and mapped_size(axes) is not None:
             means = mean_over_parts(own, inputs, batch, axes)
         else:
-            means = _unmapped(own, inputs, batch, axes, span_devices)
-        value = (means.loss, means.aux.joined()) if has_aux else means.loss
-        results = value, gradient_tree(params, means.grads)
+            means = _unmapped(own, inputs, batch, axes, span_devices, explicit_sharding)
+        loss = total(means.terms)
+        grads = dict(enumerate(means.grads)) | means.overwritten
+        value = (loss, means.aux.joined()) if has_aux else loss
+        results = value, gradient_tree(params, list(grads.values()))
         if not noise:
             return results
         return *results, means.squares.noise(noise_norm(own, means.grads, trained, axes))
@@ -88,7 +95,12 @@ def value_and_grad(
 
 
 def _unmapped(
-    objective: Objective, inputs: Inputs, batch: PyTree, axes: MeshAxes, span_devices: bool | None
+    objective: Objective,
+    inputs: Inputs,
+    batch: PyTree,
+    axes: MeshAxes,
+    span_devices: bool | None,
+    explicit_sharding: bool,
 ) -> Means:
     rows = batch_size_of(objective.caller, batch)
     leaves = jax.tree.leaves(batch)
@@ -108,27 +120,21 @@ def _unmapped(
         return mean_over_parts(objective, inputs, batch)
 
     # Leaves that are not arrays, such as an Equinox model's activations, stay outside.
-    trained = trained_leaves(inputs.params)
-    specs = [jax.typeof(leaf).sharding.spec for leaf in trained]
+    flat = FlatTree(inputs.params)
+    arrays = {keys: leaf for keys, leaf in flat.arrays().items() if is_trainable(leaf)}
+    specs = [jax.typeof(leaf).sharding.spec for leaf in arrays.values()]
     splits = [split_of(spec, len(spec)) for spec in specs]
-    of_leaves = objective.of(lambda leaves: with_trained_leaves(inputs.params, leaves))
+    layout = Layout(mesh, axes, splits, None, span_devices, explicit_sharding)
 
-    def run(inputs: Inputs, batch: PyTree) -> Means:
-        scatter = [None] * len(trained)
-        return spread(
-            of_leaves,
-            inputs,
-            batch,
-            mesh=mesh,
-            axes=axes,
-            splits=splits,
-            scatter=scatter,
-            span_devices=span_devices,
-        )
+    def loss_fn(trained: PyTree, batch: PyTree, **given: Any) -> Any:
+        params = with_trained_leaves(inputs.params, jax.tree.leaves(trained))
+        return objective.loss_fn(params, batch, **given)
 
     per_example = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
-    out_specs = Means.specs(specs, per_example)
-    return jax.jit(with_auto_axes(run, mesh, out_specs))(inputs._replace(params=trained), batch)
+    run = functools.partial(layout.means, objective.with_loss(loss_fn))
+    run = with_auto_axes(run, mesh, Means.like(PartitionSpec(), specs, per_example))
+    trained = flat.rebuild(arrays.get(keys) for keys in flat.keys)
+    return jax.jit(run)(inputs._replace(params=trained), batch)
 
 
 def _likely_data_axes(mesh: AbstractMesh, spec: PartitionSpec) -> MeshAxes:

@@ -7,11 +7,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from gradtx.base.extras import is_instance
 from gradtx.tree.axes import Axes
-from gradtx.tree.paths import FlatTree, Keys, is_box, is_hole
+from gradtx.tree.paths import FlatTree, Keys, is_box
 
 Shape = tuple[int, ...]
 
@@ -25,7 +23,7 @@ _EQUINOX_MATRICES = ("Linear", "Conv", "ConvTranspose", "Embedding", "GRUCell", 
 
 def read_layouts(tree: FlatTree, declared: Mapping[int, Axes]) -> dict[int, Axes]:
     """The declared axes, with all that is certain added. An ambiguous leaf has no `kind`."""
-    boxes, layers = _enclosing(tree, is_box), _enclosing(tree, _is_equinox_layer)
+    boxes, layers = tree.enclosing(is_box), tree.enclosing(_is_equinox_layer)
     said, found = {}, {}
     for index, axes in declared.items():
         said[index] = axes = axes | Axes(layers=_named_axes(boxes[index], axes, "layers", "layer"))
@@ -49,12 +47,6 @@ def read_layouts(tree: FlatTree, declared: Mapping[int, Axes]) -> dict[int, Axes
             own |= Axes(layers=shared(index))
         result[index] = own or _ambiguous(axes)
     return result
-
-
-def _enclosing(tree: FlatTree, wanted: Callable[[Any], bool]) -> list[Any]:
-    """For each leaf, the wanted node that holds it, or None."""
-    nodes = jax.tree.leaves(tree.tree, is_leaf=lambda node: is_hole(node) or wanted(node))
-    return [n if wanted(n) else None for n in nodes for _ in jax.tree.leaves(n, is_leaf=is_hole)]
 
 
 def _is_equinox_layer(node: Any) -> bool:

@@ -84,6 +84,13 @@ class FlatTree:
             k: leaf for k, leaf in zip(self.keys, self.leaves, strict=True) if not is_hole(leaf)
         }
 
+    def enclosing(self, wanted: Callable[[Any], bool]) -> list[Any]:
+        """For each leaf, the wanted node that holds it, or None."""
+        nodes = jax.tree.leaves(self.tree, is_leaf=lambda node: is_hole(node) or wanted(node))
+        return [
+            n if wanted(n) else None for n in nodes for _ in jax.tree.leaves(n, is_leaf=is_hole)
+        ]
+
     def covering(self, keys: Keys) -> int | None:
         """The position of the leaf at `keys` or above them, if this is a prefix tree."""
         prefixes = (keys[:length] for length in range(len(keys), -1, -1))

@@ -127,7 +127,7 @@ def test_data_parallel_rarely_waits_for_the_device(monkeypatch):
         )
     for _ in range(100):
         state, _ = dp.step(state, GOOD)
-    assert len(reads) == 2
+    assert len(reads) == 5  # two counts before steps 2 and 52, and one before the first
 
 
 def test_data_parallel_can_skip_spikes_or_nothing():

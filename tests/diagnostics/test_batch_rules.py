@@ -187,11 +187,13 @@ def test_growing_from_the_noise_compiles_once_for_each_size():
     dp = gradtx.data_parallel(
         lambda w, x: loss_fn(w[None], x), gradtx.sgd(1.0), mesh_of(2), noise_scale=True
     )
-    state, size = dp.init(jnp.ones(50)), 4
+    state, size, compiled_at = dp.init(jnp.ones(50)), 4, []
     for batch in gradtx.growing_minibatches(data, lambda seen: size, 8000):  # noqa: B023
+        shapes.clear()
         state, metrics = dp.step(state, batch)
+        compiled_at += [size] * bool(shapes)
         size = gradtx.grow_by_noise(size, metrics["noise_scale"], 40)
-    assert shapes == [2, 4, 8, 16]
+    assert compiled_at == [4, 8, 16, 32]
     assert [gradtx.grow_by_noise(4, scale, 64) for scale in (np.inf, np.nan, 7.9)] == [4] * 3
 
 

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import gradtx
-from benchmarks.programs import collectives
+from gradtx.sharding.programs import collectives
 from tests import tokens
 from tests.tokens import mesh_of
 from tests.trees import assert_close, assert_equal
@@ -113,7 +113,8 @@ def test_parameters_that_shard_map_splits_are_measured_whole():
     ("devices", "microbatches", "options", "parts"),
     [
         (8, 1, {"shard": "none"}, (8, 1)),
-        (2, 3, {"shard": "params"}, (2, 3)),
+        (2, 3, {"shard": "state"}, (2, 3)),
+        (2, 3, {"shard": "params"}, (1, 3)),
         (1, 4, {}, (1, 4)),
         (4, 3, {"span_devices": True}, (1, 3)),
     ],
@@ -159,7 +160,7 @@ def test_it_changes_no_update_and_sends_only_scalars():
 
 def test_it_can_be_switched_on_and_off_during_a_run():
     plain, measuring = (
-        gradtx.data_parallel(loss_fn, gradtx.adam(0.1), mesh_of(2), noise_scale=on)
+        gradtx.data_parallel(loss_fn, gradtx.adam(0.1), mesh_of(2), 1, count, noise_scale=on)
         for on in (False, True)
     )
     old, _ = plain.step(plain.init(PARAMS), ROWS)
@@ -200,8 +201,8 @@ def test_adascale_follows_its_formula():
 def test_adascale_at_its_base_batch_is_sgd():
     rate = gradtx.linear_schedule(0.5, 0.0, 4)
     ends = []
-    for tx in (gradtx.adascale(rate, 48, 0.9), gradtx.sgd(rate, 0.9)):
-        dp = gradtx.data_parallel(loss_fn, tx, mesh_of(2), noise_scale=True)
+    for tx in (gradtx.adascale(rate, int(count(ROWS)), 0.9), gradtx.sgd(rate, 0.9)):
+        dp = gradtx.data_parallel(loss_fn, tx, mesh_of(2), 1, count, noise_scale=True)
         ends.append(tokens.run(dp, PARAMS, [ROWS] * 3)[0].params)
     assert_close(*ends)
 

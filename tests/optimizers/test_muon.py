@@ -176,7 +176,9 @@ def test_no_device_repeats_anothers_matrix(shard, monkeypatch):
             )
         )(params)
     else:
-        dp = gradtx.data_parallel(lambda p, x: gradtx.global_norm(p), tx, mesh_of(4), shard=shard)
+        dp = gradtx.data_parallel(
+            lambda p, x: gradtx.global_norm(p), tx, mesh_of(4), shard=shard, skip_nonfinite=False
+        )
         dp.step(dp.init(params), np.ones(4))
     jax.effects_barrier()
     assert sorted(done) == [0, 0, 1, 1, 2, 2, 3, 3]

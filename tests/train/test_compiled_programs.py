@@ -8,9 +8,11 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import gradtx
-from benchmarks.programs import collectives
+from benchmarks.models import ConvolutionalNet
 from benchmarks.trees import bert_base
+from gradtx.sharding.programs import collectives
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, count, loss_fn, mesh_of
+from tests.trees import lenient
 
 P = jax.P
 PARAM_BYTES = sum(leaf.nbytes for leaf in jax.tree.leaves(PARAMS))
@@ -27,7 +29,17 @@ def assert_one_reduction(found, devices):
     assert PARAM_BYTES <= reduced <= PARAM_BYTES + 200
 
 
-@pytest.mark.parametrize("shard", ["none", "state", "params"])
+def test_a_convolutional_net_reduces_its_gradient_once():
+    model, images = ConvolutionalNet(), np.ones((16, 16, 16, 3), np.float32)
+    dp = gradtx.data_parallel(lambda p, x: model.apply(p, x).mean(), gradtx.sgd(0.1), mesh_of(4), 2)
+    with lenient():
+        found = found_in(
+            dp.lower(dp.init(jax.eval_shape(model.init, jax.random.key(0), images)), images)
+        )
+    assert found and not any(each.in_loop for each in found)
+
+
+@pytest.mark.parametrize("shard", ["none", "state"])
 def test_data_parallel_reduces_the_gradient_once(shard):
     dp = gradtx.data_parallel(loss_fn, OPTIMIZERS["lamb"], mesh_of(3), 4, count, shard)
     assert_one_reduction(found_in(dp.lower(dp.init(PARAMS), BATCHES[0])), 3)

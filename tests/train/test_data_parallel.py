@@ -230,7 +230,11 @@ def test_a_loss_may_constrain_its_rows_to_the_data_axis(axis_type):
     place = jax.lax.with_sharding_constraint if axis_type == "Auto" else jax.sharding.reshard
     mesh = jax.make_mesh((8,), ("data",), (getattr(jax.sharding.AxisType, axis_type),))
     dp = gradtx.data_parallel(
-        lambda w, x: place(w * x, jax.P("data")).mean(), gradtx.sgd(1.0), mesh, 2
+        lambda w, x: place(w * x, jax.P("data")).mean(),
+        gradtx.sgd(1.0),
+        mesh,
+        2,
+        explicit_sharding=axis_type == "Explicit",
     )
     assert_close(dp.step(dp.init(0.0), ROWS[1])[0].params, -ROWS[1].mean())
 

@@ -41,3 +41,9 @@ def test_a_run_killed_during_a_save_resumes_on_other_devices(uninterrupted, tmp_
     assert "starting at step 2" in output
     assert_ends_like(uninterrupted, tmp_path, output)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["gradtx_2", "gradtx_3"]
+
+
+def test_two_processes_are_exact_for_any_loss_and_refuse_uneven_batches():
+    port = free_port()
+    for output in launch("tests.two_processes", [port, 0], [port, 1]):
+        assert {"contrastive", "mixture", "uneven", "evaluate"} <= set(output.split())

@@ -129,6 +129,7 @@ def test_a_loss_that_names_explicit_axes(span_devices, spec):
         gradtx.sgd(1.0),
         mesh,
         span_devices=span_devices,
+        explicit_sharding=True,
     )
     state, _ = dp.step(dp.init(jax.device_put(weights, NamedSharding(mesh, P("model")))), rows)
     assert_close(state.params, weights - jax.grad(plain)(weights, rows))

@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
 
 _COLLECTIVES = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "collective-permute")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
@@ -41,8 +43,10 @@ def operations(text: str) -> list[Operation]:
                     yield Operation(kind, 0, 0, runs, in_loop)
             elif kind not in _FREE and not kind.endswith("-done"):
                 read = sum(sizes[operand] for operand in set(_NAME.findall(operands)))
-                # The start of a gather returns its operands beside its results.
-                written = sizes[own] - read * (kind == "all-gather-start")
+                # These return their operands beside their results.
+                written = sizes[own] - read * (
+                    kind in ("all-gather-start", "collective-permute-start")
+                )
                 yield Operation(kind.removesuffix("-start"), read, written, runs, in_loop)
 
     return list(walk(next(name for entry, name, _ in found if entry), 1, False))
@@ -59,8 +63,17 @@ def _bytes(result_type: str) -> int:
     )
 
 
-def bytes_sent(found: list[Operation], devices: int) -> float:
-    """What each device sends if every collective runs once, on a ring of all `devices`."""
-    others = (devices - 1) / devices
-    factors = {"all-reduce": 2 * others, "reduce-scatter": devices - 1, "collective-permute": 1}
-    return sum(factors.get(each.kind, others) * each.result_bytes for each in found)
+def bytes_sent(compiled: jax.stages.Compiled) -> int:
+    """The whole buffers of one run's collectives, an all-reduce's twice, as a ring would send."""
+    return sum(
+        each.runs
+        * max(each.operand_bytes, each.result_bytes)
+        * (2 if each.kind == "all-reduce" else 1)
+        for each in collectives(compiled.as_text() or "")
+    )
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    sizes: Any = compiled.memory_analysis()
+    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes

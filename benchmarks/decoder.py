@@ -1,0 +1,66 @@
+"""A decoder in plain JAX, with scanned, rematerialised layers in bfloat16, as shapes and a loss.
+
+Its builder takes `pin`, which a hand-written step applies to the activations, and gradtx does not.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+VOCABULARY, TOKENS, DEPTH = 32_000, 2048, 128
+HALF = jnp.bfloat16
+Pin = Callable[..., jax.Array]
+
+
+class Decoder(NamedTuple):
+    shapes: Any
+    loss_fn: Callable[[Any, jax.Array], jax.Array]
+
+
+def cross_entropy(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    wide = logits.astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(wide, tokens[:, 1:]).mean()
+
+
+def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    heads = (x.reshape(*x.shape[:2], -1, DEPTH) for x in (q, k, v))
+    return jax.nn.dot_product_attention(*heads, is_causal=True).reshape(q.shape)
+
+
+def plain(pin: Pin, width: int, hidden: int, layers: int, *, unrolled: bool = False) -> Decoder:
+    """Unrolled, it has a leaf for each layer and is not rematerialised."""
+
+    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6) * scale).astype(
+            HALF
+        )
+
+    def times(x: jax.Array, w: jax.Array) -> jax.Array:
+        return pin(x @ w.astype(HALF))
+
+    def layer(x: jax.Array, w: Any) -> tuple[jax.Array, None]:
+        h = norm(x, w["n1"])
+        x += times(attention(*(times(h, w[name]) for name in "qkv")), w["o"])
+        h = norm(x, w["n2"])
+        return x + times(jax.nn.silu(times(h, w["gate"])) * times(h, w["up"]), w["down"]), None
+
+    def loss_fn(params: Any, tokens: jax.Array) -> jax.Array:
+        x = pin(params["embed"].astype(HALF)[tokens[:, :-1]])
+        for block in params["blocks"] if unrolled else ():
+            x, _ = layer(x, block)
+        if not unrolled:
+            x, _ = jax.lax.scan(jax.checkpoint(layer), x, params["blocks"])
+        return cross_entropy(times(norm(x, params["norm"]), params["head"]), tokens)
+
+    def leaf(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    block = dict.fromkeys("qkvo", (width, width)) | dict.fromkeys(("n1", "n2"), (width,))
+    block |= {"up": (width, hidden), "gate": (width, hidden), "down": (hidden, width)}
+    blocks = {name: leaf(*[layers] * (not unrolled), *shape) for name, shape in block.items()}
+    ends = {"embed": leaf(VOCABULARY, width), "head": leaf(width, VOCABULARY), "norm": leaf(width)}
+    return Decoder(ends | {"blocks": [blocks] * layers if unrolled else blocks}, loss_fn)

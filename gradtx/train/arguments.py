@@ -1,0 +1,89 @@
+"""Making what users hand to `data_parallel` fit for a compiled step."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from gradtx.base import PyTree, checks
+from gradtx.base.dtypes import is_array, is_key
+from gradtx.engine.state import declaration_of, find_states
+from gradtx.sharding.hosts import put
+from gradtx.train.parameters import refuse_model_state, refuse_objects, refuse_settings
+
+
+def shape_of(leaf: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+    described = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    dtype = jax.dtypes.canonicalize_dtype(described.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(described.shape, dtype, sharding=sharding)
+
+
+def checked_model(params: PyTree, model_state: PyTree, key: Any) -> tuple[PyTree, ...]:
+    refuse_settings("data_parallel", params)
+    refuse_model_state("data_parallel", params, "pass it to init as model_state=")
+    refuse_objects("data_parallel", {"params": params, "model_state": model_state, "key": key})
+    given = params, model_state, key
+    return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf), given)
+
+
+def refuse_first_rate(opt_state: Any) -> None:
+    """The optimizer's own check of its schedule could not run inside the compiled `init`."""
+    for _, state in find_states(opt_state, declaration_of):
+        for field in declaration_of(state).fields("learning_rate"):  # type: ignore[union-attr]
+            if not checks.is_traced(rate := getattr(state, field)):
+                with checks.blaming("data_parallel"):
+                    checks.rate("the learning rate at step 0", np.asarray(rate))
+
+
+def _buffer(array: jax.Array) -> int:
+    return (
+        (jax.random.key_data(array) if is_key(array) else array)
+        .addressable_data(0)
+        .unsafe_buffer_pointer()
+    )
+
+
+def donatable(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[Any]:
+    """A state's arrays where they belong, each with a buffer of its own, as tied weights lack."""
+    if checks.is_traced(*leaves):
+        return list(leaves)
+    placed, seen = [], set()
+    for leaf, sharding in zip(leaves, shardings, strict=True):
+        if not isinstance(leaf, jax.Array) or jax.typeof(leaf).weak_type:
+            leaf = np.array(leaf, jax.typeof(leaf).dtype)
+        leaf = put(leaf, sharding)
+        if leaf.size and _buffer(leaf) in seen:
+            leaf = jnp.copy(leaf)
+        seen.add(_buffer(leaf))
+        placed.append(leaf)
+    return placed
+
+
+def checked_keywords(loss_args: Any, tx_args: Any, mesh: Mesh, donated: Sequence[Any]) -> list[Any]:
+    """Both as dicts of arrays on the mesh, none of which the step will use up."""
+    if loss_args is None and tx_args is None:
+        return [{}, {}]
+    used_up = set(map(id, donated))
+
+    def placed(path: Any, leaf: Any) -> Any:
+        if not is_array(leaf):
+            raise TypeError(
+                f"data_parallel: {path[0].key}{jax.tree_util.keystr(path[1:])} is {leaf!r}, not a "
+                "number or an array. Bind settings with functools.partial."
+            )
+        refuse_objects("data_parallel", leaf)
+        if not isinstance(leaf, jax.Array) or checks.is_traced(leaf):
+            return leaf
+        if getattr(leaf.sharding, "mesh", None) != mesh:
+            return put(leaf, NamedSharding(mesh, jax.P()))
+        return jnp.copy(leaf) if id(leaf) in used_up else leaf
+
+    given = {"loss_args": loss_args, "tx_args": tx_args}
+    for name, keywords in given.items():
+        if not isinstance(keywords, Mapping | None):
+            raise TypeError(f"data_parallel: {name} must be a dict of keywords, not {keywords!r}.")
+    given = jax.tree.map_with_path(placed, {name: dict(each or {}) for name, each in given.items()})
+    return [given["loss_args"], given["tx_args"]]

@@ -1,0 +1,94 @@
+"""Refusing a loss whose mean over a batch's parts would not be its value on the whole batch."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.base import PyTree
+from gradtx.base.dtypes import is_key, is_low_precision
+from gradtx.base.numerics import weighted
+from gradtx.data import batch_size_of
+from gradtx.train.loss_structure import Dependence, dependences
+from gradtx.train.objective import Inputs, Objective, Terms
+from gradtx.train.trained import trained_leaves, with_trained_leaves
+from gradtx.tree.programs import any_value
+
+
+def _refuse(objective: Objective, cause: str) -> NoReturn:
+    raise ValueError(
+        f"{objective.caller}: the batch is cut into parts, for microbatches, devices or the noise "
+        f"scale, but the loss {cause}. So the mean over the parts is not the whole batch's loss. "
+        "For a mean over tokens, pass weight_fn, with a dict of weights for a dict of terms. For "
+        "any other loss, keep the batch whole, and save memory with gradtx.microbatched inside "
+        "the loss. If you do mean the mean over the parts, pass loss_per_microbatch=True."
+    )
+
+
+def read_loss(objective: Objective, inputs: Inputs, part: PyTree) -> list[str | None]:
+    """Refuse what the traced loss shows, and say how each auxiliary output's parts combine."""
+
+    def traced(examples: int) -> Any:
+        def outputs(trained: list[jax.Array], batch: PyTree) -> tuple[Terms, PyTree]:
+            own = inputs._replace(params=with_trained_leaves(inputs.params, trained))
+            return objective(own, batch)[::2]
+
+        batch = jax.tree.map(lambda x: jnp.concatenate([x] * (examples // len(x))), part)
+        return jax.make_jaxpr(outputs, return_shape=True)(weights, batch)
+
+    # An axis of size 1 is traced otherwise than a longer one.
+    size, weights = max(batch_size_of(objective.caller, part), 2), trained_leaves(inputs.params)
+    try:
+        (small, (terms, _)), (large, _) = traced(size), traced(2 * size)
+    except (TypeError, ValueError):  # a loss for one batch size only, of which nothing is learnt
+        return []
+    leaves = range(len(jax.tree.leaves(part)))
+    given = [Dependence(trained=True)] * len(weights) + [Dependence(frozenset([i])) for i in leaves]
+    found = dependences(small, large, given) or []
+    for term in found[: len(terms)] if objective.must_be_mean else ():
+        if cause := term.mixed or term.curved:
+            _refuse(objective, cause)
+        if term.degree == 1 and term.trained:
+            _refuse(objective, "is a sum over the examples, and not a mean")
+        if len(term.divisors) > 1:
+            _refuse(objective, "adds up means over different counts")
+        if any(term.divisors) and objective.weight_fn is None:
+            _refuse(objective, "divides by a count that depends on the data")
+    return [
+        each.statistic if each.statistic in ("max", "min") else "sum" if each.degree == 1 else None
+        for each in found[len(terms) :]
+    ]
+
+
+def swapped_halves(objective: Objective, size: int) -> Callable[[Inputs, PyTree], jax.Array]:
+    """A function that gives each term's error, over its tolerance, as a weighted mean.
+
+    With `F` the weight times the loss, and `u` and `v` two sets of `size` examples, a weighted mean
+    has `F(u,u) + F(v,v) = F(u,v) + F(v,u)`. No shape or key changes, so that holds with dropout.
+    """
+
+    def errors(inputs: Inputs, batch: PyTree) -> jax.Array:
+        def totals(examples: jax.Array) -> tuple[jax.Array, jax.Array]:
+            part = jax.tree.map(lambda x: x[examples], batch)
+            terms, weights = objective(inputs, part)[0], objective.weights(inputs, part)
+            each = jnp.stack([weighted(terms[name], weights[name]) for name in weights])
+            return each, jnp.stack(list(weights.values()))
+
+        u, v = np.arange(2 * size).reshape(2, size)
+        pairs = np.array([[u, u], [v, v], [u, v], [v, u]]).reshape(4, -1)
+        traced = jax.make_jaxpr(totals)(pairs[0])
+        tolerance = (
+            2e-2 if any_value(traced, lambda x: not is_key(x) and is_low_precision(x)) else 1e-4
+        )
+        f, weights = jax.lax.map(totals, pairs)
+        slack = tolerance * jnp.abs(f).max(0) + 1e-6 * weights.max(0).astype(f.dtype)
+        return jnp.abs(f[0] + f[1] - f[2] - f[3]) / slack
+
+    return errors
+
+
+def refuse_errors(objective: Objective, errors: jax.Array) -> None:
+    if (np.asarray(errors) > 1).any():
+        _refuse(objective, "changes when examples trade places between parts")

@@ -1,0 +1,61 @@
+"""Watching a run for errors, without making the host wait for each step."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradtx.train.state import TrainState
+
+
+class Problem:
+    """What a step can find wrong. The largest so far is carried from step to step."""
+
+    NONE, OVERFLOW, UPDATE = np.arange(3, dtype=np.int32)
+
+
+class Monitor:
+    """Reads the device's counts before the first two steps, and then when a limit may be near."""
+
+    def __init__(self, max_skips: int | None, limits_queue: bool) -> None:
+        self.problem: Any = None
+        self._max_skips = max_skips
+        self._limits_queue = limits_queue
+        self._steps_until_check = 0
+        self._queued: list[jax.Array] = []
+
+    def before_step(self, state: TrainState) -> None:
+        self._steps_until_check -= 1
+        if self._steps_until_check > 0:
+            return
+        problem, self.problem = self.problem, None
+        found = Problem.NONE if problem is None else int(problem)
+        if found == Problem.OVERFLOW:
+            raise OverflowError(
+                "data_parallel: an integer among the auxiliary outputs overflowed when the batch's "
+                "parts were added up, and was reported as its dtype's limit. Return it as a float."
+            )
+        if found == Problem.UPDATE:
+            raise FloatingPointError(
+                f"data_parallel: a step before step {int(state.step)} was skipped, because the "
+                "optimizer made an update that is not finite from a finite gradient. Check the "
+                "learning rate and the other schedules: they are first read at step 0."
+            )
+        in_a_row = int(state.skips.skipped_in_a_row)
+        if self._max_skips is not None and in_a_row >= self._max_skips:
+            raise FloatingPointError(
+                f"data_parallel: the last {in_a_row} steps, up to step {int(state.step)}, were "
+                "all skipped for their gradients. Look for NaN in the data and the loss, or "
+                "restore a checkpoint and lower the learning rate. To go on, raise max_skips."
+            )
+        self._steps_until_check = (
+            0 if problem is None else (self._max_skips or in_a_row + 50) - in_a_row
+        )
+
+    def after_step(self, problem: jax.Array) -> None:
+        self.problem = problem
+        # Several CPU devices can deadlock in jax 0.10 once about 32 steps are queued.
+        if self._limits_queue:
+            self._queued.append(problem)
+            if len(self._queued) > 4:
+                self._queued.pop(0).block_until_ready()

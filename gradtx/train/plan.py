@@ -1,0 +1,97 @@
+"""What a step will cost each device, known before anything is allocated."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from gradtx.sharding.programs import bytes_sent, peak_bytes
+from gradtx.train.state import TrainState
+from gradtx.tree import FlatTree
+
+# A replicated leaf is named from this share of the held memory on.
+_LARGE = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One device's costs, in bytes, read from the compiled step. It prints as a summary.
+
+    Attributes:
+        devices: How many there are, and of what kind.
+        parameters: The number of parameters.
+        held: The state, between steps.
+        peak: All that is alive at the worst moment of a step.
+        sent: The buffers of one step's collectives, with an all-reduce's counted twice.
+        capacity: The memory that JAX may use on a device, if that is known.
+        replicated: By path, the large arrays of the state that every device holds whole.
+    """
+
+    devices: str
+    parameters: int
+    held: int
+    peak: int
+    sent: int
+    capacity: int | None
+    replicated: dict[str, int]
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether `peak` is within `capacity`, or None if that is unknown."""
+        return None if self.capacity is None else self.peak <= self.capacity
+
+    def __str__(self) -> str:
+        verdict = "" if self.capacity is None else f"of {_text(self.capacity)}: "
+        verdict += {None: "(the device's memory is unknown)", True: "fits", False: "DOES NOT FIT"}[
+            self.fits
+        ]
+        lines = [
+            f"{self.parameters:,} parameters on {self.devices}. For each device:",
+            f"  held between steps  {_text(self.held)}",
+            f"  peak in a step      {_text(self.peak)} {verdict}",
+            f"  sent in a step      {_text(self.sent)}",
+        ]
+        if largest := sorted(self.replicated.items(), key=lambda item: -item[1]):
+            lines.append(
+                f"  replicated          {_text(sum(self.replicated.values()))} in large arrays:"
+            )
+            lines += [f"    {path}  {_text(size)}" for path, size in largest[:5]]
+            lines += [f"    and {len(largest) - 5} more"] if len(largest) > 5 else []
+        return "\n".join(lines)
+
+
+def _text(size: int) -> str:
+    power = min(int(math.log(max(size, 1), 1000)), 3)
+    return f"{size / 1000**power:,.{1 if power else 0}f} {['B', 'kB', 'MB', 'GB'][power]}"
+
+
+def _capacity(device: Any) -> int | None:
+    if device.platform != "cpu" and device in jax.local_devices():
+        return (device.memory_stats() or {}).get("bytes_limit")
+    # A device that exists only for compiling has this.
+    return getattr(device, "device_memory_bytes_limit", None)
+
+
+def plan_of(compiled: jax.stages.Compiled, state: TrainState, mesh: Mesh) -> Plan:
+    """`state` has the shapes and shardings that `compiled` takes."""
+    arrays = {"/".join(keys): leaf for keys, leaf in FlatTree(state).arrays().items()}
+    sizes = {
+        path: math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for path, leaf in arrays.items()
+    }
+    held, devices = sum(sizes.values()), list(mesh.devices.flat)
+    device = next((d for d in devices if d.process_index == jax.process_index()), devices[0])
+    whole = [path for path, leaf in arrays.items() if leaf.sharding.is_fully_replicated]
+    return Plan(
+        devices=f"{mesh.size} × {device.device_kind}",
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(state.params)),
+        held=held,
+        peak=peak_bytes(compiled),
+        sent=bytes_sent(compiled),
+        capacity=_capacity(device),
+        replicated={
+            path: sizes[path] for path in whole if mesh.size > 1 and sizes[path] >= _LARGE * held
+        },
+    )

@@ -1,0 +1,105 @@
+"""The compiled step for one kind of state, and where that state's arrays belong."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from gradtx.base import PyTree
+from gradtx.base.dtypes import is_trainable
+from gradtx.data import batch_size_of
+from gradtx.sharding.placement import Placement
+from gradtx.train.batch_checks import refuse_errors, swapped_halves
+from gradtx.train.mesh_gradient import Layout
+from gradtx.train.outputs import Outputs
+from gradtx.train.state import TrainState
+from gradtx.train.step import Training
+from gradtx.train.trained import trained_leaves
+from gradtx.tree.shards import with_auto_axes
+
+
+class Program:
+    """A step on the state's flat leaves, which spares each call a walk over the tree.
+
+    Attributes:
+        shardings: A sharding for each array of the TrainState.
+        step: The jitted `step(leaves, batch, loss_args, tx_args, problem)`.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        shapes: TrainState,
+        placement: Placement,
+        layout: Layout,
+        shard: str,
+    ) -> None:
+        self._training = training
+        self.placement = placement
+        stored = placement if shard == "params" else dataclasses.replace(placement, data_axes=())
+        self.whole = NamedSharding(placement.mesh, PartitionSpec())
+        self.shardings = jax.tree.map(lambda _: self.whole, shapes)._replace(
+            params=stored.of_params(shapes.params),
+            opt_state=placement.of_state(shapes.opt_state),
+            master=placement.of_params(shapes.master),
+        )
+        params = placement.params.arrays()
+        self.layout = dataclasses.replace(
+            layout,
+            splits=[stored.split(keys) for keys in params],
+            shards=[placement.split(keys) for keys, leaf in params.items() if is_trainable(leaf)],
+        )
+        self.structure: Any
+        self.flat_shardings, self.structure = jax.tree.flatten(self.shardings)
+        self.specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings)
+        outputs = (self.flat_shardings, None, self.whole)
+        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
+        self._is_checked = False
+
+    def _step(
+        self, leaves: Sequence[Any], batch: PyTree, loss_args: Any, tx_args: Any, problem: jax.Array
+    ) -> tuple[list[jax.Array], dict[str, Any], jax.Array]:
+        whole, examples = PartitionSpec(), PartitionSpec(self.layout.axes)
+        run = with_auto_axes(
+            functools.partial(self._training.step, self.layout),
+            self.layout.mesh,
+            (self.specs, whole, Outputs(whole, examples), whole),
+        )
+        state = jax.tree.unflatten(self.structure, leaves)
+        state, metrics, outputs, found = run(state, batch, loss_args, tx_args)
+        aux = outputs.joined()
+        named = {} if aux is None else aux if isinstance(aux, dict) else {"aux": aux}
+        if taken := sorted(metrics.keys() & named.keys()):
+            raise ValueError(
+                f"data_parallel: the step reports {taken[0]!r} itself. Rename it in aux."
+            )
+        return jax.tree.leaves(state), metrics | named, jnp.maximum(problem, found)
+
+    def check_first_batch(
+        self, leaves: Sequence[Any], batch: PyTree, loss_args: Any, *rest: Any
+    ) -> None:
+        """If the batch is cut, try the loss on real examples. Its trace is checked in any case."""
+        if self._is_checked:
+            return
+        self.step.trace(leaves, batch, loss_args, *rest)
+        state, objective = jax.tree.unflatten(self.structure, leaves), self._training.objective
+        is_cut = objective.microbatches > 1 or self._training.noise_scale
+        # BatchNorm mixes a microbatch's examples, and is meant to.
+        if is_cut and objective.must_be_mean and not trained_leaves(state.model_state):
+            half = max(batch_size_of(objective.caller, batch) // objective.microbatches // 2, 1)
+            spanning = objective.with_loss(self.layout.on_global_arrays(objective.loss_fn))
+
+            def errors(state: TrainState, batch: PyTree, loss_args: Any) -> jax.Array:
+                return swapped_halves(spanning, half)(
+                    self._training.inputs(state, loss_args), batch
+                )
+
+            run = with_auto_axes(errors, self.layout.mesh, PartitionSpec())
+            refuse_errors(
+                objective, jax.jit(run, out_shardings=self.whole)(state, batch, loss_args)
+            )
+        self._is_checked = True

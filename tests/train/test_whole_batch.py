@@ -1,0 +1,277 @@
+"""Any loss is that of the whole batch, or is refused where the batch must be cut."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gradtx
+from tests import mixing, tokens
+from tests.tokens import mesh_of, run
+from tests.trees import assert_close, lenient
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+ONES = np.ones(8, np.float32)
+
+
+def stepped(loss_fn, params, batch, devices=4, loss_args=None, **options):
+    """The gradient, and the metrics."""
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), mesh_of(devices), **options)
+    state, metrics = dp.step(dp.init(params), batch, loss_args=loss_args)
+    return jax.tree.map(
+        lambda a, b: np.asarray(a, "f") - np.asarray(b, "f"), params, state.params
+    ), metrics
+
+
+@pytest.mark.parametrize("devices", [1, 3, 8])
+@pytest.mark.parametrize("shard", ["none", "state", "params"])
+@pytest.mark.parametrize("pieces", [1, 2])
+@pytest.mark.parametrize(("name", "inner"), [("contrastive", "embed"), ("mixture", "route")])
+def test_losses_that_mix_examples(name, inner, pieces, shard, devices):
+    loss_fn = mixing.LOSSES[name]
+    if pieces > 1:
+        loss_fn = functools.partial(
+            loss_fn, **{inner: gradtx.microbatched(getattr(mixing, inner), 2)}
+        )
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(devices), shard=shard)
+    state, _ = run(dp, mixing.PARAMS, mixing.BATCHES)
+    assert_close(state.params, mixing.on_one_device(mixing.LOSSES[name]), 1e-4, 1e-5)
+
+
+def test_a_balanced_router_has_a_loss_of_one_and_no_gradient():
+    def balance(w, x):
+        chances = jax.nn.softmax(w * x)
+        return 4 * jnp.sum(chances.mean(0) * jax.nn.one_hot(chances.argmax(-1), 4).mean(0))
+
+    grad, metrics = stepped(balance, 3.0, np.eye(4, dtype="f").repeat(2, 0))
+    assert_close((metrics["loss"], grad), (1, 0))
+
+
+def test_sixteen_tied_pairs():
+    batch = dict.fromkeys("xy", np.ones((16, 6), "f"))
+    assert_close(stepped(mixing.contrastive, mixing.PARAMS, batch)[1]["loss"], np.log(16))
+    with pytest.raises(ValueError, match="compares examples with each other"):
+        stepped(mixing.contrastive, mixing.PARAMS, batch, microbatches=4, span_devices=True)
+    _, metrics = stepped(
+        mixing.contrastive, mixing.PARAMS, batch, 2, microbatches=4, loss_per_microbatch=True
+    )
+    assert_close(metrics["loss"], np.log(4))
+
+
+def two_means(w, batch):
+    return {k: jnp.sum(w[i] * batch[k]) / batch[k].sum() for i, k in enumerate("ab")}
+
+
+TWO_MASKS = {"a": ONES, "b": np.float32([0, 0, 1, 0, 0, 0, 0, 0])}
+
+
+def test_two_means_over_different_tokens():
+    assert_close(
+        stepped(lambda w, b: sum(two_means(w, b).values()), np.ones(2), TWO_MASKS)[0], np.ones(2)
+    )
+    for options in ({}, {"microbatches": 2}, {"microbatches": 2, "shard": "params"}):
+        weights = {"weight_fn": lambda batch: {k: mask.sum() for k, mask in batch.items()}}
+        grad, metrics = stepped(two_means, np.float32([2, 3]), TWO_MASKS, 2, **weights, **options)
+        assert_close((grad, metrics["loss"], metrics["loss/b"]), (np.ones(2), 5, 3))
+    dp = gradtx.data_parallel(two_means, gradtx.sgd(1.0), **weights)
+    batches = gradtx.minibatches(TWO_MASKS, 3, shuffle=False)
+    assert dp.evaluate(dp.init(np.float32([2, 3])), batches) == {"a": 2, "b": 3}
+
+
+def test_a_sum_and_an_unweighted_mean_over_tokens():
+    batch = np.float32([42] * 7 + [43])
+    assert stepped(lambda w, x: jnp.sum(w * x), 1.0, batch, 8)[1]["loss"] == 337
+    grad, _ = stepped(tokens.loss_fn, tokens.PARAMS, tokens.BATCHES[0])
+    assert_close(grad, jax.grad(tokens.loss_fn)(tokens.PARAMS, tokens.BATCHES[0]))
+
+
+def weighted_classes(w, batch, table=None):
+    return jnp.mean(w * (batch["table"] if table is None else table)[batch["labels"]])
+
+
+CLASSES = {"table": np.arange(64, dtype="f"), "labels": np.full(64, 63)}
+
+
+def test_class_weights_are_used_whole():
+    assert stepped(weighted_classes, 0.0, CLASSES)[0] == 63
+    with pytest.raises(ValueError, match="belongs in loss_args"):
+        stepped(weighted_classes, 0.0, CLASSES, microbatches=2)
+    given = {"table": CLASSES["table"]}
+    assert stepped(weighted_classes, 0.0, CLASSES, 4, given, microbatches=2)[0] == 63
+
+
+def test_weight_fn_gets_the_loss_args_that_it_names():
+    def loss_fn(w, labels, table, factor):
+        return factor * w * jnp.sum(table[labels] * labels.astype(float)) / table[labels].sum()
+
+    options = {"microbatches": 2, "weight_fn": lambda labels, table: table[labels].sum()}
+    given = {"table": np.float32([1, 3]), "factor": 2.0}
+    assert_close(stepped(loss_fn, 0.0, np.arange(8) % 2, 4, given, **options)[0], 1.5)
+
+
+def in_bfloat16(loss_fn):
+    def loss(params, batch):
+        low = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (params, batch))
+        return loss_fn(*low).astype(jnp.float32)
+
+    return loss
+
+
+def scanned_balance(params, batch):
+    def layer(total, _):
+        return total + mixing.mixture(params, batch, coefficient=1e-6), None
+
+    return jax.lax.scan(jax.checkpoint(layer), 0.0, length=2)[0]
+
+
+def per_example(params, batch):
+    return mixing.route(params, batch)[0]
+
+
+def positive(batch):
+    return (batch["y"][:, 0] > 0).astype(float)
+
+
+REFUSED = {
+    "sum": (lambda p, b: per_example(p, b).sum(), "is a sum"),
+    "sum and mean": (
+        lambda p, b: per_example(p, b).mean() + 1e-6 * per_example(p, b).sum(),
+        "is a sum",
+    ),
+    "faint balance": (
+        in_bfloat16(functools.partial(mixing.mixture, coefficient=0.01)),
+        "multiplies",
+    ),
+    "balance in a scan": (scanned_balance, "multiplies"),
+    "root": (lambda p, b: jnp.sqrt(per_example(p, b).mean()), "takes the sqrt"),
+    "worst case": (lambda p, b: per_example(p, b).max(), "takes a maximum"),
+    "no weight_fn": (
+        lambda p, b: jnp.mean(per_example(p, b), where=positive(b) > 0),
+        "depends on the data",
+    ),
+    "two counts": (
+        lambda p, b: per_example(p, b) @ positive(b) / positive(b).sum() + per_example(p, b).mean(),
+        "different counts",
+    ),
+    "sorted": (lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)), "trade places"),
+    "standardised": (
+        lambda p, b: jnp.mean(jax.nn.standardize(per_example(p, b)) ** 4),
+        "trade places",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("options", [{"microbatches": 2}, {"noise_scale": True}], ids=str)
+def test_a_cut_batch_refuses_what_is_no_weighted_mean(name, options):
+    loss_fn, cause = REFUSED[name]
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(4), **options)
+    state = dp.init(mixing.PARAMS)
+    with pytest.raises(ValueError, match=f"^data_parallel: .*{cause}.*gradtx.microbatched"):
+        dp.step(state, mixing.BATCHES[0])
+    assert not state.step.is_deleted()
+
+
+def test_a_wrong_weight_fn_and_a_loss_inside_jit_are_refused_too():
+    with pytest.raises(ValueError, match="trade places"):
+        options = {"microbatches": 2, "weight_fn": lambda batch: positive(batch).sum()}
+        stepped(lambda p, b: per_example(p, b).mean(), mixing.PARAMS, mixing.BATCHES[0], **options)
+    with pytest.raises(ValueError, match=r"^value_and_grad: .*multiplies"):
+        jax.jit(gradtx.value_and_grad(mixing.mixture, microbatches=2))(
+            mixing.PARAMS, mixing.BATCHES[0]
+        )
+
+
+class Block(nn.Module):
+    norm: type
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dropout(0.5, deterministic=False)(self.norm()(nn.Dense(16, dtype=jnp.bfloat16)(x)))
+        return jnp.mean(
+            jnp.square(nn.MultiHeadAttention(2, dtype=jnp.bfloat16)(x.reshape(-1, 2, 8)))
+        )
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, functools.partial(nn.BatchNorm, False)])
+def test_dropout_bfloat16_and_batch_norm_are_not_refused(norm):
+    def loss_fn(params, x, model_state, key):
+        return Block(norm).apply(
+            {"params": params, **model_state}, x, rngs=key, mutable="batch_stats"
+        )
+
+    x, key = mixing.BATCHES[0]["x"], jax.random.key(0)
+    with lenient():
+        variables = Block(norm).init(key, x)
+        dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(4), 3)
+        _, metrics = dp.step(dp.init(variables.pop("params"), model_state=variables, key=key), x)
+    assert metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda p, b: jnp.sum(per_example(p, b) / len(b["x"])) + gradtx.global_norm(p) ** 2,
+        lambda p, b: jax.lax.map(lambda one: jnp.sum(one @ p["left"]) ** 2, b["x"]).mean(),
+        lambda p, b: jnp.exp(p["router"][0, 0]) * per_example(p, b).mean(),
+        lambda p, b: jnp.mean(jnp.var(b["x"] @ p["left"], -1)),
+        lambda p, b: jnp.mean(b["x"] @ p["left"], 0).sum(),
+    ],
+)
+def test_other_forms_of_a_mean_are_not_refused(loss_fn):
+    grad, _ = stepped(loss_fn, mixing.PARAMS, mixing.BATCHES[0], microbatches=2)
+    assert_close(grad, jax.grad(loss_fn)(mixing.PARAMS, mixing.BATCHES[0]), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"microbatches": 2}, {"span_devices": False}], ids=str)
+def test_auxiliary_maxima_and_sums(options):
+    def loss_fn(w, x):
+        y = w * x
+        aux = {"max": jnp.abs(y).max(), "min": y.min(), "sum": y.sum(), "mean": y.mean(), "each": y}
+        return y.mean(), aux | {"longest": y.astype(int).max(), "count": (y > 2).sum()}
+
+    x = np.arange(8, dtype="f")
+    _, metrics = stepped(loss_fn, 2.0, x, has_aux=True, **options)
+    expected = loss_fn(2.0, jnp.asarray(x))[1]
+    assert_close({name: metrics[name] for name in expected}, expected)
+
+
+def test_an_integer_count_that_overflows_over_the_parts():
+    dp = gradtx.data_parallel(lambda w, n: (w, n.sum()), gradtx.sgd(1.0), None, 2, has_aux=True)
+    batch = np.full(16, 203_750_000, np.int32)
+    state, metrics = dp.step(dp.init(0.0), batch)
+    assert metrics["aux"] == 2**31 - 1
+    with pytest.raises(OverflowError, match="Return it as a float"):
+        dp.step(state, batch)
+
+
+def test_microbatched_holds_one_microbatchs_activations_and_sums_in_float32():
+    def deep(w, x):
+        for _ in range(12):
+            x = jnp.tanh(x @ w)
+        return x.mean((1, 2))
+
+    def scratch(function):
+        gradient = jax.jit(jax.grad(lambda w, x: jnp.var(function(w, x))))
+        return (
+            gradient.lower(jnp.ones((16, 16)), jnp.ones((4096, 8, 16)))
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert scratch(gradtx.microbatched(deep, 16)) < scratch(deep) / 4
+    ones = jnp.ones(1024, jnp.bfloat16)
+    assert (
+        jax.grad(lambda w: gradtx.microbatched(jnp.multiply, 1024)(w, ones).sum())(ones[0]) == 1024
+    )
+    draws = gradtx.microbatched(lambda _, x, key: x * jax.random.uniform(key), 8)(
+        None, ONES, key=jax.random.key(0)
+    )
+    assert len(set(draws.tolist())) == 8
+    with pytest.raises(ValueError, match=r"^microbatched: .*Take means and sums outside"):
+        gradtx.microbatched(lambda w, x: x.mean(), 2)(0.0, ONES)
