@@ -63,7 +63,7 @@ def of_nnx(pin: Pin, width: int, hidden: int, layers: int) -> Decoder:
     class Model(nnx.Module):
         def __init__(self, rngs: nnx.Rngs) -> None:
             self.embed = nnx.Embed(VOCABULARY, width, dtype=HALF, rngs=rngs)
-            self.blocks = nnx.vmap(Block)(rngs.fork(split=layers))
+            self.blocks = nnx.vmap(Block)(nnx.Rngs(jax.random.split(rngs(), layers)))
             self.head = nnx.Linear(width, VOCABULARY, dtype=HALF, rngs=rngs)
 
         def __call__(self, tokens: jax.Array) -> jax.Array:

@@ -27,8 +27,10 @@ def _refuse(objective: Objective, cause: str) -> NoReturn:
     )
 
 
-def read_loss(objective: Objective, inputs: Inputs, part: PyTree) -> list[str | None]:
-    """Refuse what the traced loss shows, and say how each auxiliary output's parts combine."""
+def _dependences(
+    objective: Objective, inputs: Inputs, part: PyTree
+) -> tuple[list[Dependence], ...]:
+    """Those of the loss's terms and of its auxiliary outputs, or none if nothing is known."""
 
     def traced(examples: int) -> Any:
         def outputs(trained: list[jax.Array], batch: PyTree) -> tuple[Terms, PyTree]:
@@ -43,22 +45,30 @@ def read_loss(objective: Objective, inputs: Inputs, part: PyTree) -> list[str | 
     try:
         (small, (terms, _)), (large, _) = traced(size), traced(2 * size)
     except (TypeError, ValueError):  # a loss for one batch size only, of which nothing is learnt
-        return []
+        return [], []
     leaves = range(len(jax.tree.leaves(part)))
     given = [Dependence(trained=True)] * len(weights) + [Dependence(frozenset([i])) for i in leaves]
     found = dependences(small, large, given) or []
-    for term in found[: len(terms)] if objective.must_be_mean else ():
+    return found[: len(terms)], found[len(terms) :]
+
+
+def read_loss(objective: Objective, inputs: Inputs, part: PyTree) -> list[str | None]:
+    """Refuse what the traced loss shows, and say how each auxiliary output's parts combine."""
+    terms, outputs = _dependences(objective, inputs, part)
+    for term in terms if objective.must_be_mean else ():
         if cause := term.mixed or term.curved:
             _refuse(objective, cause)
         if term.degree == 1 and term.trained:
             _refuse(objective, "is a sum over the examples, and not a mean")
+        if term.degree and term.trained:
+            _refuse(objective, "has a term that changes with the batch size")
         if len(term.divisors) > 1:
             _refuse(objective, "adds up means over different counts")
         if any(term.divisors) and objective.weight_fn is None:
             _refuse(objective, "divides by a count that depends on the data")
     return [
         each.statistic if each.statistic in ("max", "min") else "sum" if each.degree == 1 else None
-        for each in found[len(terms) :]
+        for each in outputs
     ]
 
 
@@ -76,12 +86,21 @@ def swapped_halves(objective: Objective, size: int) -> Callable[[Inputs, PyTree]
             each = jnp.stack([weighted(terms[name], weights[name]) for name in weights])
             return each, jnp.stack(list(weights.values()))
 
-        u, v = np.arange(2 * size).reshape(2, size)
+        drawn = np.random.default_rng(0).permutation(batch_size_of(objective.caller, batch))
+        u, v = drawn[: 2 * size].reshape(2, size)
         pairs = np.array([[u, u], [v, v], [u, v], [v, u]]).reshape(4, -1)
+        terms, _ = _dependences(objective, inputs, jax.tree.map(lambda x: x[pairs[2]], batch))
+        if any(term.normalised and not term.gathered for term in terms):
+            _refuse(objective, "normalises by a batch statistic, with no model state")
+        # An example's own rounding is the same in each arrangement, and cancels.
+        is_fine = terms and not any(term.rounded or term.degree is None for term in terms)
+        least_bytes = 2 if is_fine else 4
         traced = jax.make_jaxpr(totals)(pairs[0])
-        tolerance = (
-            2e-2 if any_value(traced, lambda x: not is_key(x) and is_low_precision(x)) else 1e-4
+        is_coarse = any_value(
+            traced,
+            lambda x: not is_key(x) and is_low_precision(x) and x.dtype.itemsize < least_bytes,
         )
+        tolerance = 2e-2 if is_coarse else 1e-4
         f, weights = jax.lax.map(totals, pairs)
         slack = tolerance * jnp.abs(f).max(0) + 1e-6 * weights.max(0).astype(f.dtype)
         return jnp.abs(f[0] + f[1] - f[2] - f[3]) / slack

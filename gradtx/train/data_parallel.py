@@ -238,7 +238,7 @@ class DataParallel:
             state: The state to evaluate. It stays usable.
             batches: The batches, as for `step`, but with any number of examples.
             eval_fn: `eval_fn(params, batch)` returns a tree of batch means, which are weighted by
-                `weight_fn`, and integer counts, which are summed. It gets `model_state=` if the
+                `weight_fn`, and sums, counts, maxima and minima. It gets `model_state=` if the
                 state has one, and no key. By default it is `loss_fn`.
             loss_args: Keywords for it, as in `step`.
         """

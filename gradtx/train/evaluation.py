@@ -1,5 +1,9 @@
 """An evaluation pass in which every example counts once."""
 
+import collections
+import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradtx.base import PyTree
+from gradtx.train.batch_checks import read_loss
 from gradtx.train.feeder import Feeder
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.objective import Inputs, Objective, total
@@ -16,62 +21,91 @@ from gradtx.train.outputs import sort_outputs
 from gradtx.tree.shards import with_auto_axes
 
 
+class _Total:
+    """One result over the batches so far."""
+
+    def __init__(self) -> None:
+        self._value: Any = None
+        self._divisor: Any = None
+        self.weight = 0.0
+
+    def add(self, how: str | None, weight: float, value: np.ndarray) -> None:
+        if weight == 0:
+            return
+        is_float = jnp.issubdtype(value.dtype, jnp.inexact)
+        value = value.astype(
+            complex if np.iscomplexobj(value) else float if is_float else np.int64
+        )[()]
+        self.weight += weight
+        if is_float and how is None:
+            value, self._divisor = value * weight, self.weight
+        join = np.maximum if how == "max" else np.minimum if how == "min" else np.add
+        self._value = value if self._value is None else join(self._value, value)
+
+    def result(self) -> Any:
+        if self._value is None:
+            return np.float64(np.nan)
+        return self._value if self._divisor is None else self._value / self._divisor
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Measured:
+    results: PyTree
+    weights: PyTree
+    reductions: tuple[str | None, ...] = dataclasses.field(metadata={"static": True})
+
+
 def evaluate(measure: Callable[[PyTree], Any], feeder: Feeder, batches: Iterable[PyTree]) -> PyTree:
-    """The weighted mean of the measured floats and the sum of the integers, as NumPy values."""
-    totals: Any = None
-    pending: list[Any] = []
-
-    def settle() -> None:
-        nonlocal totals
-        weights, result = jax.device_get(pending.pop(0))
-        part = jax.tree.map(np.float64, weights), jax.tree.map(_as_total, result, weights)
-        totals = part if totals is None else jax.tree.map(np.add, totals, part)
-
-    for part in feeder.exact_parts(batches):
-        pending.append(measure(part))
-        # One result stays in flight, so the devices work while the host fetches the next batch.
-        while len(pending) > 1:
-            settle()
-    while pending:
-        settle()
-    if totals is None or not any(jax.tree.leaves(totals[0])):
+    """The weighted means of the measured floats, and the sums and extremes, as NumPy values."""
+    totals: dict[int, _Total] = collections.defaultdict(_Total)
+    reductions: dict[int, str | None] = {}
+    # One result stays in flight, so the devices work while the host fetches the next batch.
+    queue: Any = itertools.chain(map(measure, feeder.whole_batches(batches)), [None])
+    for measured, _ in itertools.pairwise(queue):
+        values, structure = jax.tree.flatten(jax.device_get(measured.results))
+        reductions = dict(enumerate(measured.reductions)) | reductions
+        for index, weight in enumerate(jax.tree.leaves(jax.device_get(measured.weights))):
+            totals[index].add(reductions.get(index), float(weight), values[index])
+    if not any(each.weight for each in totals.values()):
         raise ValueError(
             "data_parallel: evaluate got no examples with any weight. "
             "An iterator such as minibatches is used up after one pass: make a new one."
         )
-    return jax.tree.map(lambda w, x: x if x.dtype == np.int64 else x / (w or np.nan), *totals)
-
-
-def _as_total(value: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    is_mean = jnp.issubdtype(value.dtype, jnp.inexact)
-    wide = value.astype(
-        np.complex128 if np.iscomplexobj(value) else np.float64 if is_mean else np.int64
-    )
-    return (np.zeros_like(wide) if weight == 0 else wide * float(weight) if is_mean else wide)[()]
+    return jax.tree.unflatten(structure, [each.result() for each in totals.values()])
 
 
 def measurer(objective: Objective, layout: Layout, eval_fn: Callable[..., PyTree]) -> Any:
-    """A jitted function of the inputs and a batch: the weight of each result, and the results."""
+    """A jitted function of the inputs and a batch."""
     function = layout.on_global_arrays(eval_fn)
 
-    def run(inputs: Inputs, batch: PyTree) -> tuple[PyTree, PyTree]:
-        def result_of(batch: PyTree) -> PyTree:
-            given = {} if inputs.model_state is None else {"model_state": inputs.model_state}
-            return function(inputs.params, batch, **given, **inputs.loss_args or {})
+    def run(inputs: Inputs, batch: PyTree) -> _Measured:
+        given = {} if inputs.model_state is None else {"model_state": inputs.model_state}
 
-        outputs = sort_outputs("data_parallel", result_of(batch), batch, result_of)
+        def result_of(params: PyTree, batch: PyTree) -> PyTree:
+            return function(params, batch, **given, **inputs.loss_args or {})
+
+        # Inside a program, a batch that does not divide can still be spread over the devices.
+        batch = jax.lax.with_sharding_constraint(batch, PartitionSpec(layout.axes))
+        own = functools.partial(result_of, inputs.params)
+        outputs = sort_outputs("data_parallel", own(batch), batch, own)
         if jax.tree.leaves(outputs.per_example):
             raise ValueError(
                 "data_parallel: evaluate's function returned a value for each example. "
                 "Return means over the batch, or integer counts."
             )
-        terms = objective.weights(inputs, batch)
+        as_aux = Objective(objective.caller, lambda *a: (0.0, result_of(*a)), None, True, 1, False)
+        terms, reductions = (
+            objective.weights(inputs, batch),
+            read_loss(as_aux, Inputs(inputs.params), batch),
+        )
 
         def weight_of(path: Any, leaf: jax.Array) -> jax.Array:
             """A result under a term's name has that term's weight."""
-            return terms.get(getattr(path[-1], "key", None) if path else None, total(terms))  # type: ignore[arg-type]
+            return terms.get(getattr(path[-1], "key", "") if path else "", total(terms))
 
-        results = jax.tree.map_with_path(weight_of, outputs.shared), outputs.shared
-        return jax.lax.with_sharding_constraint(results, PartitionSpec())
+        weights = jax.tree.map_with_path(weight_of, outputs.shared)
+        measured = _Measured(outputs.shared, weights, tuple(reductions))
+        return jax.lax.with_sharding_constraint(measured, PartitionSpec())
 
     return jax.jit(with_auto_axes(run, layout.mesh, PartitionSpec()))

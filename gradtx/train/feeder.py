@@ -1,5 +1,6 @@
 """Turning each process's examples into a batch on the mesh."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -48,18 +49,15 @@ class Feeder:
             )
         self._last_size = size
 
-    def exact_parts(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
-        """Batches of any sizes as global ones: what splits evenly, and then the rest whole."""
+    def whole_batches(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
+        """Batches of any sizes as global ones. One that does not split evenly is replicated."""
         for batch in batches:
-            processes, counts = self._feeding_processes(batch), self._sizes(self._own_size(batch))
-            counts = counts[:processes]
-            even = int(counts.min() - counts.min() % (self._devices // processes))
-            if (counts == even).all():
+            processes = self._feeding_processes(batch)
+            counts = self._sizes(self._own_size(batch))[:processes]
+            if len(set(counts)) == 1 and counts[0] % (self._devices // processes) == 0:
                 yield jax.tree.map(self._place, batch)
-                continue
-            if even:
-                yield jax.tree.map(lambda leaf, even=even: self._place(leaf[:even]), batch)
-            yield jax.tree.map(lambda leaf, e=even, c=counts: self._rest(leaf, e, c), batch)
+            else:
+                yield jax.tree.map(functools.partial(self._replicated, counts), batch)
         self._sizes(_FINISHED)
 
     def _own_size(self, batch: PyTree) -> int:
@@ -78,12 +76,12 @@ class Feeder:
             )
         return sizes
 
-    def _rest(self, leaf: Any, even: int, counts: np.ndarray) -> jax.Array:
-        own = np.asarray(from_all_processes(leaf, tiled=True) if is_global(leaf) else leaf)[even:]
+    def _replicated(self, counts: np.ndarray, leaf: Any) -> jax.Array:
+        own = np.asarray(from_all_processes(leaf, tiled=True) if is_global(leaf) else leaf)
         if len(counts) > 1:
-            padding = [(0, counts.max() - even - len(own))] + [(0, 0)] * (own.ndim - 1)
+            padding = [(0, counts.max() - len(own))] + [(0, 0)] * (own.ndim - 1)
             padded = from_all_processes(np.pad(own, padding), tiled=False)
-            own = np.concatenate([p[: n - even] for p, n in zip(padded, counts, strict=True)])
+            own = np.concatenate([p[:n] for p, n in zip(padded, counts, strict=True)])
         return put(own, self._whole)
 
     def _feeding_processes(self, batch: PyTree) -> int:

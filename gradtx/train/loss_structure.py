@@ -8,13 +8,22 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 _SUMS = {"reduce_sum", "dot_general", "scatter-add", "scatter_add"}
-_EXTREMES = {"reduce_max": "max", "reduce_min": "min", "max": "max", "min": "min"}
+_EXTREMES = {
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_and": "min",
+    "max": "max",
+    "min": "min",
+}
 _MOVES = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "copy"}
+_RISING = {"concatenate", "stack", "sqrt", "log", "exp", "mul", "div", "add"}
 _CURVED = {"sqrt", "rsqrt", "log", "log1p", "exp", "pow", "integer_pow", "square", "abs", "tanh"}
+_ARITHMETIC = {"sub", "div", "mul"}
 _COLLECTIVES = ("all_gather", "psum", "ppermute", "all_to_all", "pmax", "pmin")
 
 
@@ -30,6 +39,8 @@ class Dependence(NamedTuple):
         curved: How it is not linear in batch statistics. Returning to the examples clears this,
             as in BatchNorm.
         mixed: How one example's part in it depends on other examples.
+        normalised: Whether a trained batch statistic returned to the examples.
+        rounded: Whether a batch statistic in it was rounded to low precision.
         gathered: Whether a collective brought it other devices' examples, which was asked for.
     """
 
@@ -40,6 +51,8 @@ class Dependence(NamedTuple):
     divisors: frozenset[frozenset[int]] = frozenset()
     curved: str | None = None
     mixed: str | None = None
+    normalised: bool = False
+    rounded: bool = False
     gathered: bool = False
 
 
@@ -61,19 +74,40 @@ def dependences(small: Any, large: Any, inputs: Sequence[Dependence]) -> list[De
 
     for eqn, twin in zip(small.eqns, large.eqns, strict=True):
         given = list(map(read, eqn.invars, twin.invars))
-        bodies = [[v for v in e.params.values() if hasattr(v, "eqns")] for e in (eqn, twin)]
-        if bodies[0] or "branches" in eqn.params:
-            # A loop over the examples hides them, and so does a branch.
-            is_plain = len(bodies[0]) == 1 and eqn.params.get("length") == twin.params.get("length")
-            found = dependences(bodies[0][0], bodies[1][0], given) if is_plain else None
-            if found is None or len(found) != len(eqn.outvars):
-                found = [_joined(given)._replace(degree=None)] * len(eqn.outvars)
+        bodies = [_bodies(each) for each in (eqn, twin)]
+        if bodies[0]:
+            found = _through(eqn, twin, given, list(zip(*bodies, strict=True)))
         else:
             grown = [_growth(*pair) > 1 for pair in zip(eqn.invars, twin.invars, strict=True)]
             outputs = zip(eqn.outvars, map(_growth, eqn.outvars, twin.outvars), strict=True)
             found = [_result(eqn, given, grown, *output) for output in outputs]
         known |= zip(eqn.outvars, found, strict=True)
     return list(map(read, small.outvars, large.outvars))
+
+
+def _bodies(eqn: Any) -> list[Any]:
+    """The functions that an operation calls. A scatter's is only how it combines."""
+    inner = [
+        value for value in jax.tree.leaves(list(eqn.params.values())) if hasattr(value, "eqns")
+    ]
+    return [] if eqn.primitive.name.startswith("scatter") else inner
+
+
+def _through(eqn: Any, twin: Any, given: list[Dependence], bodies: list[Any]) -> list[Dependence]:
+    """The outputs of a call, a loop or a branch."""
+    unknown, is_branch = _joined(given)._replace(degree=None), "branches" in eqn.params
+    pairs = bodies if is_branch or len(bodies) == 1 else []
+    found: list[Any] = [dependences(small, large, given[is_branch:]) for small, large in pairs]
+    if not found or any(each is None or len(each) != len(eqn.outvars) for each in found):
+        return [unknown] * len(eqn.outvars)
+    # What a loop over the examples carries is reduced in a way that its body does not show.
+    over_examples = eqn.params.get("length") != twin.params.get("length")
+    results = []
+    for out, other, *choices in zip(eqn.outvars, twin.outvars, *found, strict=True):
+        choices = [each for each in choices if each.data or each.trained] or choices
+        is_known = len(set(choices)) == 1 and not (over_examples and _growth(out, other) <= 1)
+        results.append(choices[0] if is_known else unknown)
+    return results
 
 
 def _growth(var: Any, twin: Any) -> float:
@@ -90,6 +124,8 @@ def _joined(given: Sequence[Dependence]) -> Dependence:
         data=frozenset().union(*(each.data for each in given)),
         trained=any(each.trained for each in given),
         mixed=_first(each.mixed for each in given),
+        normalised=any(each.normalised for each in given),
+        rounded=any(each.rounded for each in given),
         gathered=any(each.gathered for each in given),
     )
 
@@ -103,7 +139,7 @@ def _degree(name: str, given: Sequence[Dependence]) -> int | None:
     # Constants, such as an epsilon or a penalty on the weights, leave the degree alone.
     terms = given[1:] if name == "select_n" else given
     found: set[Any] = {each.degree for each in terms if each.data or each.degree} or {0}
-    return max(found) if len(found) == 1 or name in ("add", "sub") else None
+    return max(found, key=abs) if len(found) == 1 or name in ("add", "sub") else None
 
 
 def _result(
@@ -120,8 +156,16 @@ def _result(
     )
     if name == "div" and given[0].trained and _is_count(given[1]):
         value = value._replace(divisors=frozenset([given[1].data]))
+    is_float = jnp.issubdtype(dtype, jnp.inexact)
     if growth > 1:
+        if any(
+            each.statistic == "sum" and each.trained and is_float and name in _ARITHMETIC
+            for each in given
+        ):
+            value = value._replace(normalised=True)
         return value._replace(mixed=value.mixed or _mixing(eqn, given, grown, value, growth))
+    if is_float and dtype.itemsize < 4 and (any(grown) or any(each.statistic for each in given)):  # type: ignore[union-attr]
+        value = value._replace(rounded=True)
     if any(grown):
         if name in _SUMS:
             degree = None if value.degree is None else value.degree + 1
@@ -133,7 +177,18 @@ def _result(
     statistics = {each.statistic for each in given if each.statistic}
     if not statistics:
         return value
-    is_kept = len(statistics) == 1 and (name in _MOVES or _EXTREMES.get(name) in statistics)
+    # Scaled or shifted by a constant, a maximum is still one.
+    is_rising = (
+        name in _RISING
+        and given[0].statistic
+        and not any(np.any(getattr(v, "val", 0) < 0) for v in eqn.invars)
+    )
+    is_rising = is_rising and (
+        name in ("concatenate", "stack") or not any(each.data for each in given[1:])
+    )
+    is_kept = len(statistics) == 1 and (
+        name in _MOVES or _EXTREMES.get(name) in statistics or is_rising
+    )
     statistic = statistics.pop() if is_kept else "sum"
     return value._replace(statistic=statistic, curved=value.curved or _curving(name, given))
 
@@ -154,6 +209,9 @@ def _curving(name: str, given: Sequence[Dependence]) -> str | None:
     trained = [bool(each.statistic and each.trained) for each in given]
     if (name in ("mul", "dot_general") and all(trained)) or (name == "div" and trained[1]):
         return "multiplies or divides batch statistics, as a balance or Dice loss does"
+    has_penalty = name in ("add", "sub") and any(each.trained and not each.data for each in given)
+    if has_penalty and any(each.statistic and each.degree == 1 for each in given):
+        return "adds a penalty to a sum before it divides"
     return f"takes the {name} of a batch statistic" if name in _CURVED and trained[0] else None
 
 

@@ -74,30 +74,19 @@ class Layout:
         """`function(params, batch, **keywords)`, for a batch that spans all devices."""
 
         def spanning(params: PyTree, batch: PyTree, **given: Any) -> Any:
-            run = functools.partial(
-                self._gathering if is_gathered else _call, typed, params, batch, given
-            )
-            # A layer that averages over a data axis by name still finds that axis, with size 1.
-            for axis in self.axes:
-                run = jax.vmap(run, out_axes=None, axis_name=axis, axis_size=1)
-            return run()
+            arguments = params, batch, given
+            origins: list[Any] = [None] * len(jax.tree.leaves(arguments))
+            if self.is_fsdp and not self.explicit_sharding:
+                origins = [Weight(split, without_axes(split, self.axes)) for split in self.splits]
+                origins += [DATA] * len(jax.tree.leaves(batch))
+                for name, value in sorted(given.items()):
+                    # Another network's parameters may be sharded too.
+                    own = None if name in ("key", "model_state") else Weight()
+                    origins += [own] * len(jax.tree.leaves(value))
+            replay = Replay(self.axes, has_model_axes=self.mesh.size > self.devices)
+            return replay(functools.partial(_call, self._typed(function)), arguments, origins)
 
-        typed, is_gathered = self._typed(function), self.is_fsdp and not self.explicit_sharding
         return spanning
-
-    def _gathering(
-        self, function: Callable[..., Any], params: PyTree, batch: PyTree, given: Any
-    ) -> Any:
-        origins: list[Any] = [
-            Weight(split, without_axes(split, self.axes)) for split in self.splits
-        ]
-        origins += [DATA] * len(jax.tree.leaves(batch))
-        for name, value in sorted(given.items()):
-            # Another network's parameters may be sharded too.
-            own = None if name in ("key", "model_state") else Weight()
-            origins += [own] * len(jax.tree.leaves(value))
-        replay = Replay(has_model_axes=self.mesh.size > self.devices)
-        return replay(functools.partial(_call, function), (params, batch, given), origins)
 
     def _typed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, given the mesh's Explicit axes back if the user asked for that."""

@@ -96,9 +96,10 @@ def combine(
     for index, (leaf, how) in enumerate(itertools.zip_longest(leaves, reductions)):
         share = shares.reshape(-1, *[1] * (leaf.ndim - 1))
         if how in ("max", "min"):
-            results[index] = leaf.max(0) if how == "max" else leaf.min(0)
+            own = leaf.astype(jnp.int32) if leaf.dtype == jnp.bool_ else leaf
+            own = own.max(0) if how == "max" else own.min(0)
             across = jax.lax.pmax if how == "max" else jax.lax.pmin
-            results[index] = across(results[index], axes) if axes else results[index]
+            results[index] = (across(own, axes) if axes else own).astype(leaf.dtype)
         elif is_trainable(leaf):
             sums[index, "own"] = (widen(leaf) if how == "sum" else weighted(leaf, share)).sum(0)
         else:

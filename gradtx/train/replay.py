@@ -17,7 +17,7 @@ from jax.extend.core import Literal
 
 from gradtx.base import PyTree
 from gradtx.sharding.mesh import spec_of
-from gradtx.tree.shards import Split
+from gradtx.tree.shards import MeshAxes, Split
 
 _REMAT = ("remat2", "checkpoint")
 _OPENED = ("jit", "scan", *_REMAT)
@@ -67,10 +67,12 @@ class Replay:
     """What to change.
 
     Attributes:
+        data_axes: Axis names to bind with size 1, for a layer that averages over them by name.
         has_model_axes: Whether any weight stays split while it is used.
         guard_division: Whether a scalar divisor of 0 counts as 1, so that an empty mean is 0.
     """
 
+    data_axes: MeshAxes = ()
     has_model_axes: bool = False
     guard_division: bool = False
     _in_remat: bool = False
@@ -79,7 +81,9 @@ class Replay:
         self, function: Callable[..., PyTree], args: PyTree, origins: Sequence[Any]
     ) -> Any:
         """`function(*args)`, given the origin of each leaf of `args`."""
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        traced, shapes = jax.make_jaxpr(
+            function, axis_env=[(axis, 1) for axis in self.data_axes], return_shape=True
+        )(*args)
         values, _ = self._run(traced, jax.tree.leaves(args), origins)
         return jax.tree.unflatten(jax.tree.structure(shapes), values)
 
@@ -104,22 +108,33 @@ class Replay:
     def _equation(self, eqn: Any, args: list[Any], origins: list[Any]) -> tuple[Any, Any]:
         name, count = eqn.primitive.name, len(eqn.outvars)
         weights = {i: origin for i, origin in enumerate(origins) if isinstance(origin, Weight)}
-        if name in _OPENED and (weights or self.guard_division):
+        if name in _OPENED and (weights or self.guard_division or self._named(eqn)):
             return self._opened(eqn, args, origins)
         if name == "div" and self.guard_division and not jnp.ndim(args[1]):
             args = [args[0], jnp.where(args[1] == 0, jnp.ones_like(args[1]), args[1])]
         if not weights:
-            return _bind(eqn, args), [DATA if DATA in origins else None] * count
+            return self._bind(eqn, args), [DATA if DATA in origins else None] * count
         grows = sum(map(_size, eqn.outvars)) > sum(_size(eqn.invars[i]) for i in weights)
-        if DATA in origins or grows or (name in _PRODUCTS and None in origins):
+        if DATA in origins or (None in origins if name in _PRODUCTS else grows):
             return self._use(eqn, args, weights), [DATA] * count
         if name == "sharding_constraint":
             # Flax's boxes ask for the stored sharding, which would gather the weight too early.
             return args, origins
-        largest = max(weights, key=lambda index: _size(eqn.invars[index]))
+        largest = max(weights, key=lambda i: (_size(eqn.invars[i]), any(weights[i].stored or ())))
         follow = functools.partial(_followed, eqn, eqn.invars[largest].aval.shape)
         results = [weights[largest].changed(functools.partial(follow, out)) for out in eqn.outvars]
-        return _bind(eqn, args), results
+        return self._bind(eqn, args), results
+
+    def _named(self, eqn: Any) -> list[Any]:
+        names = {getattr(effect, "name", None) for effect in eqn.effects}
+        return [axis for axis in self.data_axes if axis in names]
+
+    def _bind(self, eqn: Any, args: Sequence[Any]) -> list[Any]:
+        """Only this operation is mapped: around the whole loss, `vmap` would reach too much."""
+        run, axes = functools.partial(_bind, eqn, args), self._named(eqn)
+        for axis in axes:
+            run = jax.vmap(run, axis_name=axis, axis_size=1)
+        return [result[(0,) * len(axes)] for result in run()] if axes else run()
 
     def _use(self, eqn: Any, args: list[Any], weights: dict[int, Weight]) -> list[Any]:
         splits = {
@@ -136,7 +151,7 @@ class Replay:
                 index: gather(_pin(shard, weights[index].stored), split)
                 for (index, split), shard in zip(splits.items(), shards, strict=True)
             }
-            return _bind(eqn, [whole.get(index, arg) for index, arg in enumerate(args)])
+            return self._bind(eqn, [whole.get(index, arg) for index, arg in enumerate(args)])
 
         # The backward pass gathers again. Otherwise it would keep the whole model from the forward.
         is_matrix = any(sum(size > 1 for size in args[index].shape) > 1 for index in splits)
@@ -154,8 +169,11 @@ class Replay:
             # A carry may start from zeros, and hold data from the second round on.
             return DATA if origin is None and name == "scan" and _size(inner) > 1 else origin
 
+        # A scan keeps every round's residuals, even inside a remat.
+        in_remat = name in _REMAT or (self._in_remat and name != "scan")
+
         def body(*values: Any) -> Any:
-            replay = dataclasses.replace(self, _in_remat=self._in_remat or name in _REMAT)
+            replay = dataclasses.replace(self, _in_remat=in_remat)
             results, own = replay._run(
                 old, values, list(map(inside, origins, eqn.invars, variables))
             )

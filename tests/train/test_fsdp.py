@@ -14,6 +14,8 @@ from gradtx.sharding.programs import collectives
 from tests.tokens import mesh_of
 from tests.trees import assert_close, lenient, random_tree
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 P = jax.P
 KEY, LAYERS, WIDTH, WORDS = jax.random.key(0), 8, 64, 101
 TOKENS = np.random.default_rng(0).integers(0, WORDS, (16, 2))
@@ -78,7 +80,7 @@ def linen():
 
 def of_nnx():
     blocks = nnx.vmap(lambda rngs: nnx.Linear(WIDTH, WIDTH, rngs=rngs))(
-        nnx.Rngs(0).fork(split=LAYERS)
+        nnx.Rngs(jax.random.split(KEY, LAYERS))
     )
     graph, params = nnx.split(blocks)
     layer = nnx.remat(lambda x, block: jnp.tanh(block(x)))
@@ -96,6 +98,10 @@ MODELS = {
     "branch": scanned(
         lambda x, w: jax.lax.cond(x.size > w[0, 0], jnp.matmul, lambda x, w: x, x, w)
     ),
+    "scan inside remat": lambda: plain(
+        jax.checkpoint(lambda x, w: jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0])
+    ),
+    "merged low-rank update": scanned(lambda x, w: x @ (w + w[:, :2] @ w[:2])),
     "unrolled": lambda: plain(unrolled),
     "linen": linen,
     "nnx": of_nnx,

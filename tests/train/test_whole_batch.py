@@ -147,6 +147,30 @@ REFUSED = {
         "multiplies",
     ),
     "balance in a scan": (scanned_balance, "multiplies"),
+    "penalty over the size": (
+        lambda p, b: per_example(p, b).mean() + jnp.sum(p["left"] ** 2) / len(b["x"]),
+        "changes with the batch size",
+    ),
+    "penalty in the sum": (
+        lambda p, b: (per_example(p, b).sum() + jnp.sum(p["left"] ** 2)) / len(b["x"]),
+        "adds a penalty",
+    ),
+    "mapped sum": (
+        lambda p, b: jax.lax.map(lambda x: jnp.sum(x @ p["left"]), b["x"]).sum(),
+        "is a sum",
+    ),
+    "scattered sum": (
+        lambda p, b: jax.ops.segment_sum(per_example(p, b), b["y"].argmax(-1), 6).sum(),
+        "is a sum",
+    ),
+    "sum of a branch": (
+        lambda p, b: jax.lax.cond(p["left"][0, 0] > 0, jnp.sin, jnp.cos, per_example(p, b)).sum(),
+        "is a sum",
+    ),
+    "faint variance": (
+        lambda p, b: per_example(p, b).mean() + 1e-6 * (b["x"] @ p["left"]).var(0).mean(),
+        "normalises",
+    ),
     "root": (lambda p, b: jnp.sqrt(per_example(p, b).mean()), "takes the sqrt"),
     "worst case": (lambda p, b: per_example(p, b).max(), "takes a maximum"),
     "no weight_fn": (
@@ -160,7 +184,7 @@ REFUSED = {
     "sorted": (lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)), "trade places"),
     "standardised": (
         lambda p, b: jnp.mean(jax.nn.standardize(per_example(p, b)) ** 4),
-        "trade places",
+        "normalises",
     ),
 }
 
@@ -174,6 +198,62 @@ def test_a_cut_batch_refuses_what_is_no_weighted_mean(name, options):
     with pytest.raises(ValueError, match=f"^data_parallel: .*{cause}.*gradtx.microbatched"):
         dp.step(state, mixing.BATCHES[0])
     assert not state.step.is_deleted()
+
+
+def test_a_wrong_weight_fn_is_seen_through_bfloat16():
+    def loss_fn(params, batch):
+        low = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (params, batch))
+        return jnp.mean(per_example(*low).astype(float), where=positive(batch) > 0)
+
+    with pytest.raises(ValueError, match="trade places"):
+        stepped(
+            loss_fn,
+            mixing.PARAMS,
+            mixing.BATCHES[0],
+            microbatches=2,
+            weight_fn=lambda b: len(b["x"]),
+        )
+
+
+def averaged_in_shard_map(params, batch):
+    def own(params, batch):
+        return jax.lax.pmean(per_example(params, batch).mean(), "data")
+
+    return jax.shard_map(own, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())(params, batch)
+
+
+def gathered_by_name(params, batch):
+    losses = jax.lax.all_gather(per_example(params, batch), "data", tiled=True)
+    return jax.jit(lambda x: x + jax.lax.axis_index("data").astype(float))(losses).mean()
+
+
+def dropless(params, batch):
+    choice = (batch["x"] @ params["router"]).argmax(-1)
+    sizes, x = jnp.bincount(choice, length=4), batch["x"][jnp.argsort(choice)]
+    return jnp.mean(jax.lax.ragged_dot(x, params["experts"], sizes) ** 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"shard": "params"}, {"microbatches": 2}], ids=str)
+@pytest.mark.parametrize("loss_fn", [averaged_in_shard_map, dropless, gathered_by_name])
+def test_collectives_and_ragged_products_in_the_loss(loss_fn, options):
+    plain = dropless if loss_fn is dropless else lambda p, b: per_example(p, b).mean()
+    with lenient():
+        grad, _ = stepped(loss_fn, mixing.PARAMS, mixing.BATCHES[0], **options)
+        assert_close(grad, jax.grad(plain)(mixing.PARAMS, mixing.BATCHES[0]), 1e-4, 1e-5)
+
+
+def test_evaluation_sees_each_batch_whole_and_keeps_sums_and_maxima():
+    def scores(params, batch):
+        losses = per_example(params, batch)
+        return {"max": losses.max(), "sum": losses.sum(), "mean": losses.mean()}
+
+    dp = gradtx.data_parallel(mixing.contrastive, gradtx.sgd(0.1), mesh_of(4))
+    state, data = dp.init(mixing.PARAMS), mixing.BATCHES[0]
+    seven = jax.tree.map(lambda x: x[:7], data)
+    assert_close(dp.evaluate(state, [seven]), mixing.contrastive(mixing.PARAMS, seven))
+    assert_close(
+        dp.evaluate(state, gradtx.minibatches(data, 20), scores), scores(mixing.PARAMS, data)
+    )
 
 
 def test_a_wrong_weight_fn_and_a_loss_inside_jit_are_refused_too():
@@ -232,7 +312,13 @@ def test_auxiliary_maxima_and_sums(options):
     def loss_fn(w, x):
         y = w * x
         aux = {"max": jnp.abs(y).max(), "min": y.min(), "sum": y.sum(), "mean": y.mean(), "each": y}
-        return y.mean(), aux | {"longest": y.astype(int).max(), "count": (y > 2).sum()}
+        return y.mean(), aux | {
+            "longest": y.astype(int).max(),
+            "count": (y > 2).sum(),
+            "load": jnp.zeros(2).at[(y > 2).astype(int)].add(1.0),
+            "peaks": jnp.stack([y.max(), (-y).max()]) / 2,
+            "all": jnp.all(y < 9),
+        }
 
     x = np.arange(8, dtype="f")
     _, metrics = stepped(loss_fn, 2.0, x, has_aux=True, **options)
