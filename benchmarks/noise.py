@@ -16,7 +16,6 @@ from benchmarks.timing import (
     summary,
     table,
 )
-from gradtx.sharding.programs import collectives
 
 ROUNDS = 31
 # Devices, microbatches, and rows of 32 tokens in each part.
@@ -26,18 +25,16 @@ ROWS = [(2, 1, 8), (1, 4, 8), (1, 2, 32)]
 def measure(devices: int, microbatches: int, rows: int) -> list[str]:
     mesh = Mesh(np.array(jax.devices()[:devices]), ("data",))
     workload = models.transformer(rows * mesh.size * microbatches)
-    loops, sent = {}, {}
+    loops = {}
     for on in (False, True):
         dp = gradtx.data_parallel(
             workload.loss_fn, gradtx.adamw(1e-3), mesh, microbatches, noise_scale=on
         )
         loops[on] = Loop(lambda s, dp=dp: dp.step(s, workload.batch)[0], dp.init(workload.params))
-        text = dp.lower(loops[on].state, workload.batch).compile().as_text()
-        sent[on] = sum(each.result_bytes for each in collectives(text))
     check_same_change(workload.params, {on: run().params for on, run in loops.items()}, 1e-3)
     times = interleaved(loops, ROUNDS)
     cost = ratio_text(summary(times[True] / times[False]))
-    return [*map(str, (mesh.size, microbatches, 32 * rows, cost, sent[True] - sent[False]))]
+    return [*map(str, (mesh.size, microbatches, 32 * rows, cost))]
 
 
 def main() -> None:
@@ -45,7 +42,7 @@ def main() -> None:
     rows = [measure(*row) for row in tqdm(ROWS, desc="noise") if row[0] <= jax.device_count()]
     print(f"Measured on {machine('flax')}, in {ROUNDS} rounds.\n")
     header = ["Devices", "Microbatches", "Tokens in a part", "With ÷ without"]
-    print(table([*header, "Bytes added to collectives"], rows))
+    print(table(header, rows))
 
 
 if __name__ == "__main__":
