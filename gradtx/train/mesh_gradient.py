@@ -114,13 +114,9 @@ class Layout:
             )
             return typed(params, batch, given)
 
-        return (
-            function
-            if not explicit
-            else with_explicit_axes
-            if self.explicit_sharding
-            else with_hint
-        )
+        if not explicit:
+            return function
+        return with_explicit_axes if self.explicit_sharding else with_hint
 
     def _placed(self, grads: Grads) -> Grads:
         if self.shards is None:

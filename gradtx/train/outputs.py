@@ -122,7 +122,9 @@ def _exact(total: jax.Array, rough: jax.Array | None, dtype: Any) -> jax.Array:
 
 
 def has_overflowed(combined: PyTree) -> jax.Array:
-    counts = [x for x in jax.tree.leaves(combined) if jnp.issubdtype(x.dtype, jnp.integer)]
+    """Sums have at least 32 bits, so a narrower integer at its limit is only a maximum."""
+    integers = [x for x in jax.tree.leaves(combined) if jnp.issubdtype(x.dtype, jnp.integer)]
+    counts = [x for x in integers if x.dtype.itemsize >= 4]
     return jnp.array(
         [(x == x.dtype.type(jnp.iinfo(x.dtype).max)).any() for x in counts], bool
     ).any()

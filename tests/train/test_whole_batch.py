@@ -335,6 +335,14 @@ def test_an_integer_count_that_overflows_over_the_parts():
         dp.step(state, batch)
 
 
+def test_the_brightest_pixel_is_no_overflow():
+    dp = gradtx.data_parallel(lambda w, x: (w, x.max()), gradtx.sgd(1.0), None, 2, has_aux=True)
+    state = dp.init(0.0)
+    for _ in range(2):
+        state, metrics = dp.step(state, np.full(16, 255, np.uint8))
+    assert metrics["aux"] == 255
+
+
 def test_microbatched_holds_one_microbatchs_activations_and_sums_in_float32():
     def deep(w, x):
         for _ in range(12):
