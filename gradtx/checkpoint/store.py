@@ -28,6 +28,10 @@ def _orbax() -> Any:
 def _location(directory: str | os.PathLike[str]) -> str:
     """Orbax wants an absolute path, or a URL such as gs://bucket/run."""
     text = os.fspath(directory)
+    checks.require(
+        not re.match(r"\w{2,}:/(?!/)", text),
+        f"{text} looks like a URL whose // a Path has collapsed. Pass it as a string.",
+    )
     return text if "://" in text else str(Path(text).expanduser().resolve())
 
 
@@ -86,6 +90,12 @@ def save(directory: str | os.PathLike[str], state: PyTree, *, keep: checks.Count
         [1.0, 1.0]
     """
     ocp = _orbax()
+    # Orbax finds its own files by a glob, which would match none and leave the arrays out.
+    checks.require(
+        not re.search(r"\[.+\]", _location(directory)),
+        f"Orbax cannot write a checkpoint under {_location(directory)}, which has brackets in its "
+        "path. Use a directory without them.",
+    )
     leaves = {keys: _raw(leaf) for keys, leaf in _arrays_of(FlatTree(state)).items()}
     stored = {
         str(position): leaf if _is_placed(leaf) else np.asarray(leaf)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -136,3 +137,14 @@ def test_a_newer_format_is_refused(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade gradtx"):
         gradtx.restore(tmp_path, PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("layers=[64,64]/run", "has brackets"), ("gs://bucket/run", "looks like a URL")],
+)
+def test_a_directory_that_would_lose_the_run_is_refused(name, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=f"^save: .*{cause}"):
+        gradtx.save(Path(name), {"w": jnp.ones(2)})
+    assert not list(tmp_path.iterdir())
