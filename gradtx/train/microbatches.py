@@ -83,9 +83,6 @@ def mean_over_parts(
     check_parts(objective, devices * count)
     parts = into_microbatches(batch, count)
     weights, mean_weights = _relative_weights(objective, inputs, parts, axes)
-    shares = total(
-        {k: w * divide_or(0, mean_weights[k], total(mean_weights)) for k, w in weights.items()}
-    )
     # Made varying, the parameters get this device's own gradient, and not a sum at every use.
     trained = [as_varying(jnp.asarray(leaf), axes) for leaf in trained_leaves(inputs.params)]
     inputs = inputs._replace(params=with_trained_leaves(inputs.params, trained))
@@ -100,8 +97,17 @@ def mean_over_parts(
     early = 1 if is_short else math.gcd(count * devices, 2**30)
     overwritten = overwritten_leaves(inputs.params)
 
+    def share_of(own: Terms) -> jax.Array:
+        """A part's weight, over all terms, against the mean part's."""
+        if len(own) == 1:
+            return total(own)
+        return total(
+            {k: w * divide_or(0, mean_weights[k], total(mean_weights)) for k, w in own.items()}
+        )
+
     def add_part(carry: Any, part: Any) -> tuple[Any, Any]:
-        (totals, model_state), (batch, factors, share, number) = carry, part
+        (totals, model_state), (batch, relative, number) = carry, part
+        factors, share = {k: w / early for k, w in relative.items()}, share_of(relative)
         own = inputs._replace(model_state=model_state)
         grads, scale, (terms, aux), model_state = _part(objective, own, batch, factors, number)
         new_values = [widen(grads[index]) for index in overwritten]
@@ -126,7 +132,7 @@ def mean_over_parts(
         return (grads, model_state), (terms, aux, scale, squares, new_values)
 
     numbers = jnp.arange(count, dtype=jnp.int32) + (count * jax.lax.axis_index(axes) if axes else 0)
-    each = (parts, {name: weight / early for name, weight in weights.items()}, shares, numbers)
+    each = (parts, weights, numbers)
     if count == 1:
         carry, outputs = add_part((None, inputs.model_state), jax.tree.map(lambda x: x[0], each))
         outputs = jax.tree.map(lambda x: x[None], outputs)
@@ -137,7 +143,7 @@ def mean_over_parts(
 
     if axes:
         grads = reduce(grads) if reduce else jax.lax.psum(grads, axes)
-    parts, shares = count * devices, shares / (count * devices)
+    parts, shares = count * devices, share_of(weights) / (count * devices)
     terms = {name: combine(terms[name], weights[name] / parts, axes) for name in weights}
     shared = combine(aux.shared, shares, axes, aux.of_shared(reductions))
     new_values = combine(new_values, shares, axes, ["max"] * len(new_values))
