@@ -8,17 +8,22 @@ ARGS ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
+# Left out of `make test`, to keep it under ten minutes.
+LONG := tests/train/test_split_matrix.py tests/test_language_model.py tests/test_examples.py
 H100 := .venv-h100
 
-.PHONY: demo test test-default-flags test-h100 lint docs bench accelerator h100 guide study
+.PHONY: demo test test-long test-default-flags test-h100 lint docs bench accelerator h100 guide study
 
 demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(LONG)) $(ARGS)
 
-# The same tests with XLA as users have it, which takes longer.
+test-long: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(LONG) $(ARGS)
+
+# All tests, with XLA as users have it, which takes longer.
 test-default-flags: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal --default-xla-flags $(ARGS)
 
