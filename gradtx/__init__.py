@@ -1,8 +1,9 @@
 """JAX optimizers for large-batch, data-parallel training."""
 
 from gradtx import plot
+from gradtx.checkpoint.api import Checkpoint, list_checkpoints, restore, save, wait_for_saves
 from gradtx.checkpoint.migration import adopt_state
-from gradtx.checkpoint.store import restore, save
+from gradtx.checkpoint.preemption import preempted
 from gradtx.combinators.accumulation import accumulate
 from gradtx.combinators.bad_steps import skip_nonfinite
 from gradtx.combinators.chain import chain, freeze
@@ -65,6 +66,7 @@ from gradtx.tree.updates import apply_updates
 
 __all__ = [
     "Axes",
+    "Checkpoint",
     "DataParallel",
     "GradientNoise",
     "Leaf",
@@ -110,6 +112,7 @@ __all__ = [
     "layer_report",
     "leaf_paths",
     "linear_schedule",
+    "list_checkpoints",
     "loss_slice",
     "masked",
     "max_stable_learning_rate",
@@ -126,6 +129,7 @@ __all__ = [
     "piecewise_constant_schedule",
     "plot",
     "polynomial_schedule",
+    "preempted",
     "replicate",
     "rescale",
     "restore",
@@ -152,6 +156,7 @@ __all__ = [
     "unreplicate",
     "value_and_grad",
     "vectors",
+    "wait_for_saves",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
     "with_warmup",

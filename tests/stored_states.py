@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradtx
-from gradtx.checkpoint.store import FORMAT_VERSION
+from gradtx.checkpoint.manifest import FORMAT_VERSION
 from tests.catalogue import NOISE, with_keywords
 from tests.trees import random_tree
 

@@ -1,4 +1,4 @@
-"""Arrays that cross processes. This is the only use of `jax.experimental.multihost_utils`."""
+"""What crosses processes. This is the only use of `jax.experimental.multihost_utils`."""
 
 from typing import Any
 
@@ -30,3 +30,8 @@ def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
 def from_all_processes(array: Any, *, tiled: bool) -> np.ndarray:
     """Every process's array, stacked, or with `tiled` joined. A global array comes back whole."""
     return multihost_utils.process_allgather(array, tiled=tiled)
+
+
+def reached_preemption(step: int) -> bool:
+    """Whether this is the step on which all processes have agreed to stop."""
+    return multihost_utils.reached_preemption_sync_point(step)

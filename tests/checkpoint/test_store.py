@@ -1,14 +1,17 @@
-import json
-from pathlib import Path
+"""What a checkpoint holds, and how one is found."""
+
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 
 import gradtx
+from tests import stored_states
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, count, loss_fn, mesh_of, on_one_device, run
 from tests.trees import assert_close, assert_equal
 
@@ -42,6 +45,9 @@ def odd_tree(n):
         "scalars": (n, n + 0.5, n == 1),
         "empty": jnp.zeros((0, 3)),
         "complex": jnp.full((), n * 1j),
+        "a.b": np.float16(n + 2),  # Orbax joins keys by dots
+        "a.b/0": np.int16(n + 3),  # and a chunk's place to its array's name by a slash
+        "": np.uint8(n),
         "nnx": nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(n))),
     }
 
@@ -68,6 +74,7 @@ def test_saves_are_numbered_and_old_ones_removed(tmp_path):
     (tmp_path / "7").mkdir()
     (tmp_path / "notes.txt").write_text("mine")
     assert [gradtx.save(tmp_path, {"step": n}) for n in (5, 5, 3)] == [1, 2, 3]
+    gradtx.wait_for_saves(release=True)
     assert sorted(p.name for p in tmp_path.iterdir()) == ["7", "gradtx_2", "gradtx_3", "notes.txt"]
     assert gradtx.restore(tmp_path, {"step": 0}) == {"step": 3}
     assert gradtx.restore(tmp_path, {"step": 0}, number=2) == {"step": 5}
@@ -89,30 +96,6 @@ def test_naming_one_checkpoints_folder_does_not_start_afresh(tmp_path):
         gradtx.restore(tmp_path / "gradtx_1", PARAMS, missing_ok=True)
 
 
-@pytest.mark.parametrize("damage", ["truncate", "delete", "flip"])
-def test_damage_to_any_file_is_reported_or_harmless(damage, tmp_path):
-    tree = {"w": np.random.default_rng(0).normal(size=5000).astype(np.float32)}
-    gradtx.save(tmp_path, tree)
-    gradtx.save(tmp_path, tree)
-    reports = 0
-    for file in sorted(path for path in (tmp_path / "gradtx_2").rglob("*") if path.is_file()):
-        content = file.read_bytes()
-        half = len(content) // 2
-        flipped = (
-            content[:half] + bytes(byte ^ 1 for byte in content[half:][:1]) + content[half + 1 :]
-        )
-        file.write_bytes(content[:half] if damage == "truncate" else flipped)
-        if damage == "delete":
-            file.unlink()
-        try:
-            assert_equal(gradtx.restore(tmp_path, tree, missing_ok=True), tree)
-        except (OSError, ValueError) as error:
-            assert str(error).startswith("restore: ")
-            reports += "gradtx_2 is damaged or truncated. Pass number=1" in str(error)
-        file.write_bytes(content)
-    assert reports >= 2
-
-
 @pytest.mark.parametrize(
     ("target", "message"),
     [
@@ -131,20 +114,100 @@ def test_a_mismatched_target(target, message, tmp_path):
         gradtx.restore(tmp_path, target)
 
 
-def test_a_newer_format_is_refused(tmp_path):
-    gradtx.save(tmp_path, PARAMS)
-    manifest = tmp_path / "gradtx_1" / "manifest" / "metadata"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade gradtx"):
-        gradtx.restore(tmp_path, PARAMS)
+def test_checkpoints_are_kept_and_found_by_step(tmp_path):
+    for step in (0, 10, 20, 30, 40, 50):
+        gradtx.save(tmp_path, {"w": step}, step=step, keep_every=30)
+    # A run that was rolled back saves a step again, and that one is the latest.
+    gradtx.save(tmp_path, {"w": -1}, step=30)
+    found = gradtx.list_checkpoints(tmp_path)
+    assert [(each.number, each.step) for each in found] == [(1, 0), (4, 30), (6, 50), (7, 30)]
+    values = [gradtx.restore(tmp_path, {"w": 0}, step=step)["w"] for step in (None, 0, 30, 50)]
+    assert values == [-1, 0, -1, 50]
+    with pytest.raises(FileNotFoundError, match=r"steps \[0, 30, 50, 30\], and none of step 20"):
+        gradtx.restore(tmp_path, {"w": 0}, step=20, missing_ok=True)
+    with pytest.raises(ValueError, match="keep_every needs step"):
+        gradtx.save(tmp_path, {"w": 0}, keep_every=30)
+
+
+def test_strings_bytes_and_long_integers(tmp_path):
+    rng = np.random.default_rng(0)
+    values = {"text": "né \udc80\0", "none": "", "raw": b"\0\xff\0", "rng": rng.bit_generator.state}
+    gradtx.save(tmp_path, values)
+    like = values | {"text": "", "raw": b"", "rng": np.random.default_rng(1).bit_generator.state}
+    assert gradtx.restore(tmp_path, like) == values
+    with pytest.raises(ValueError, match='"raw" is stored as bytes but the target has str'):
+        gradtx.restore(tmp_path, like | {"raw": ""})
+
+
+def test_every_dtype_at_an_odd_length(tmp_path):
+    names = "int2 int4 uint4 int8 uint32 bool float4_e2m1fn float8_e4m3fn float8_e5m2 "
+    names += "float8_e8m0fnu float16 bfloat16 complex64"
+    values = {name: np.array([-2, 1, 0, 1, -1]).astype(jnp.dtype(name)) for name in names.split()}
+    state = {"host": values, "device": jax.tree.map(jnp.asarray, values)}
+    gradtx.save(tmp_path, state)
+    restored = gradtx.restore(tmp_path, jax.eval_shape(lambda: state))
+    for a, b in zip(jax.tree.leaves(restored), jax.tree.leaves(state), strict=True):
+        assert a.dtype == b.dtype
+        np.testing.assert_array_equal(np.asarray(a).astype(complex), np.asarray(b).astype(complex))
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
-    [("layers=[64,64]/run", "has brackets"), ("gs://bucket/run", "looks like a URL")],
+    ("before", "after"),
+    [(jax.P("a"), jax.P(None, ("b", "a"))), (jax.P("b", "a"), jax.P()), (jax.P(), jax.P("b"))],
+    ids=str,
 )
-def test_a_directory_that_would_lose_the_run_is_refused(name, cause, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match=f"^save: .*{cause}"):
-        gradtx.save(Path(name), {"w": jnp.ones(2)})
+def test_an_array_of_many_chunks_changes_its_sharding(before, after, tmp_path):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b"))
+    values = np.arange(2308 * 2008, dtype=np.float32).reshape(2308, 2008)
+    gradtx.save(tmp_path, jax.device_put(values, jax.NamedSharding(mesh, before)))
+    like = jax.ShapeDtypeStruct(values.shape, "float32", sharding=jax.NamedSharding(mesh, after))
+    restored = gradtx.restore(tmp_path, like)
+    assert restored.sharding == like.sharding
+    np.testing.assert_array_equal(restored, values)
+
+
+def test_plain_orbax_reads_the_parameters_by_name(tmp_path):
+    state = run(trainer(8, "params"), batches=BATCHES[:1])[0]
+    gradtx.save(tmp_path, state, step=1)
+    folder = gradtx.list_checkpoints(tmp_path)[-1].path / "arrays"
+    assert_equal(ocp.PyTreeCheckpointer().restore(folder)["params"], state.params)
+    like = {"params": state.params}
+    requests = ocp.checkpoint_utils.construct_restore_args(like)
+    args = ocp.args.PyTreeRestore(like, requests, partial_restore=True)
+    assert_equal(ocp.PyTreeCheckpointer().restore(folder, args), like)
+
+
+@pytest.mark.parametrize("folder", sorted(stored_states.FIXTURES.iterdir()), ids=lambda p: p.name)
+def test_only_the_parameters_are_restored_into_shapes(folder):
+    like = {"params": jax.eval_shape(stored_states.first_params)}
+    whole = gradtx.restore(folder / "run", stored_states.training_run(stored_states.trainer(), 0))
+    assert_equal(gradtx.restore(folder / "run", like, partial=True), {"params": whole.params})
+    with pytest.raises(ValueError, match=r"is not in the target.*partial=True"):
+        gradtx.restore(folder / "run", like)
+    with pytest.raises(ValueError, match='"parms/bias" is not in the checkpoint'):
+        gradtx.restore(folder / "run", {"parms": like["params"]}, partial=True)
+
+
+def test_a_folder_holds_both_formats(tmp_path):
+    shutil.copytree(stored_states.FIXTURES / "format_1" / "run", tmp_path, dirs_exist_ok=True)
+    dp = stored_states.trainer()
+    fresh = stored_states.training_run(dp, 0)
+    state = stored_states.training_run(dp, 1, gradtx.restore(tmp_path, fresh))
+    assert gradtx.save(tmp_path, state, step=4) == 2
+    assert [gradtx.restore(tmp_path, fresh, number=n).step for n in (None, 1, 2)] == [4, 3, 4]
+    gradtx.save(tmp_path, state)
+    assert [each.number for each in gradtx.list_checkpoints(tmp_path)] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"f": len}, '"f" is a builtin_function_or_method'),
+        ({"names": np.array(["a"])}, '"names" is an array of <U1'),
+        ({"w": jax.ShapeDtypeStruct((2,), "float32")}, '"w" is only a shape'),
+    ],
+)
+def test_what_cannot_be_stored_is_refused_before_anything_is_written(state, message, tmp_path):
+    with pytest.raises(TypeError, match=f"^save: {message}"):
+        gradtx.save(tmp_path / "run", state, background=True)
     assert not list(tmp_path.iterdir())

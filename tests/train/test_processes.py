@@ -27,6 +27,7 @@ def assert_ends_like(uninterrupted, directory, output):
 
 def test_two_processes_continue_a_run_of_one_and_reach_its_result(uninterrupted, tmp_path):
     worker.train(tmp_path, 2)
+    gradtx.wait_for_saves(release=True)
     common = [tmp_path, "--devices=2", "--steps=6", "--shard=params", f"--port={free_port()}"]
     for output in launch("tests.worker", [*common, "--process=0"], [*common, "--process=1"]):
         assert "starting at step 2" in output
@@ -36,7 +37,7 @@ def test_two_processes_continue_a_run_of_one_and_reach_its_result(uninterrupted,
 def test_a_run_killed_during_a_save_resumes_on_other_devices(uninterrupted, tmp_path):
     killed = [tmp_path, "--devices=8", "--steps=6", "--die-in=2"]
     launch("tests.worker", killed, expect=-signal.SIGKILL)
-    assert len(list(tmp_path.iterdir())) == 2  # the whole checkpoint, and the unfinished one
+    assert len(list(tmp_path.glob("gradtx_*"))) == 2  # the whole checkpoint, and the unfinished one
     (output,) = launch("tests.worker", [tmp_path, "--devices=3", "--steps=6"])
     assert "starting at step 2" in output
     assert_ends_like(uninterrupted, tmp_path, output)

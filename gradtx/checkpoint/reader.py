@@ -1,0 +1,173 @@
+"""One restore: choosing a checkpoint, matching it with the target, and reading it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from etils import epath
+
+from gradtx.base import PyTree, checks
+from gradtx.checkpoint import arrays, files, folders, format_1, leaves, location, manifest
+from gradtx.checkpoint.agreement import on_all
+from gradtx.checkpoint.chunks import Shape
+from gradtx.checkpoint.folders import Folder
+from gradtx.checkpoint.leaves import TEXT, Target
+from gradtx.checkpoint.manifest import Damage, Entry, Manifest
+from gradtx.engine.state import instances
+from gradtx.train.state import TrainState
+from gradtx.tree import FlatTree, Keys
+
+
+def restore(
+    directory: str | os.PathLike[str],
+    target: PyTree,
+    *,
+    number: int | None,
+    step: int | None,
+    partial: bool,
+    missing_ok: bool,
+) -> PyTree:
+    found: list[Folder] = []
+    values: dict[Keys, Any] = {}
+
+    def look() -> list[tuple[int, int | None]]:
+        found.extend(folders.restorable(location.parse(directory)))
+        return [folder[:2] for folder in found]
+
+    # Only what all see, since a run that is still going may add one between two listings.
+    seen = on_all(look)
+    common = [folder for folder in found if all(folder[:2] in each for each in seen)]
+    checks.require(
+        common or not any(seen),
+        f"the processes see different checkpoints in {directory}. All must read one shared folder.",
+    )
+    if not common and missing_ok:
+        return target
+    chosen = _choose(directory, common, number, step)
+    earlier = [folder.number for folder in common if folder.number < chosen.number]
+    way_out = f"Pass number={earlier[-1]} for the one before." if earlier else "Use a backup."
+    tree = FlatTree(target)
+
+    def read() -> format_1.Sums:
+        with _advising(chosen.path, way_out):
+            return _read(chosen.path, tree, partial, values)
+
+    sums = on_all(read)
+    with _advising(chosen.path, way_out):
+        format_1.compare(sums)
+    return tree.replace(values)
+
+
+@contextlib.contextmanager
+def _advising(folder: epath.Path, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except Damage as damage:
+        raise OSError(
+            f"restore: {folder} is damaged or truncated. {way_out} Cause: {damage}."
+        ) from damage
+    except format_1.Unreadable as error:
+        raise OSError(
+            f"restore: {folder} cannot be read: {error}. Try again first. If the storage is sound, "
+            f"the checkpoint is damaged or truncated. {way_out}"
+        ) from error
+
+
+def _choose(directory: Any, found: list[Folder], number: int | None, step: int | None) -> Folder:
+    if not found:
+        raise FileNotFoundError(
+            f"restore: there is no checkpoint in {location.parse(directory)}. Pass the directory "
+            "that was given to save, or missing_ok=True to start afresh."
+        )
+    fitting = [f for f in found if number in (None, f.number) and (step is None or f.step == step)]
+    if not fitting:
+        raise FileNotFoundError(
+            f"restore: {directory} has the checkpoints {[f.number for f in found]}, and no number "
+            f"{number}."
+            if step is None
+            else f"restore: {directory} has checkpoints of the steps "
+            f"{[f.step for f in found if f.step is not None]}, and none of step {step}. A "
+            "checkpoint has a step if save was given one."
+        )
+    return fitting[-1]
+
+
+def _read(
+    folder: epath.Path, tree: FlatTree, partial: bool, values: dict[Keys, Any]
+) -> format_1.Sums:
+    """Fill `values`. The checksums of format 1 are left for all processes to compare."""
+    targets = {keys: Target(leaf) for keys, leaf in leaves.leaves_of(tree).items()}
+    contents = manifest.read(folder)
+    entries = _match(folder, contents, targets, None if partial else _dispensable_masters(tree))
+    wanted = [(entry, targets[entry.path].boxes(entry.shape)) for entry in entries]
+    sums: format_1.Sums = {}
+    is_old, stored = contents.version == 1, folder / folders.ARRAYS
+    with format_1.indexed(stored) if is_old else contextlib.nullcontext(stored) as stored:
+        reading = arrays.Reader(stored).read(wanted)
+        for entry in entries:
+            try:
+                blocks = next(reading)
+            except (IndexError, ValueError) as error:
+                if is_old:
+                    files.open_all(stored)
+                    raise format_1.Unreadable(error) from error
+                files.check(stored, contents.files)
+                raise
+            sums |= format_1.sums_of(entry, blocks)
+            values[entry.path] = targets[entry.path].rebuild(entry.dtype, entry.shape, blocks)
+    return sums
+
+
+def _dispensable_masters(target: FlatTree) -> set[Keys]:
+    """Frozen parameters once had master weights, which only repeat their values."""
+    return {
+        (*place, "master", *keys)
+        for place, state in instances(target.tree, TrainState).items()
+        for keys in FlatTree(state.params).arrays()
+    }
+
+
+def _match(
+    folder: epath.Path,
+    contents: Manifest,
+    targets: dict[Keys, Target],
+    dispensable: set[Keys] | None,
+) -> list[Entry]:
+    """Each target's entry, once it is certain that nothing is lost unasked, or made up."""
+    stored: dict[Keys, list[Entry]] = {}
+    for entry in contents.entries:
+        stored.setdefault(entry.path, []).append(entry)
+    entries, problems = [], []
+    if dispensable is not None:
+        extra = (keys for keys in stored if keys not in targets and keys not in dispensable)
+        problems += [f'"{"/".join(keys)}" is not in the target' for keys in extra]
+    for keys, target in targets.items():
+        path, versions = "/".join(keys), stored.get(keys)
+        if versions is None:
+            problems.append(f'"{path}" is not in the checkpoint')
+            continue
+        checks.require(
+            len(versions) == 1 or (len(versions) == jax.process_count() and not target.is_global),
+            f'"{path}" in {folder} had its own value on each of {len(versions)} processes. Restore '
+            "it on as many, into a value on the host, or leave it out and pass partial=True.",
+        )
+        entries.append(entry := versions[jax.process_index() % len(versions)])
+        if not target.takes(entry.dtype, entry.shape):
+            problems.append(
+                f'"{path}" is stored as {_type(entry.dtype, entry.shape)} but the target has '
+                f"{_type(target.dtype, target.shape)}"
+            )
+    checks.require(
+        not problems,
+        f"{folder} does not match the target: {'; '.join(problems[:3])}"
+        f"{f', and {len(problems) - 3} more' if len(problems) > 3 else ''}. Restore into the model "
+        "and optimizer that saved it, or into some of its leaves with partial=True. "
+        "gradtx.adopt_state can then change the optimizer.",
+    )
+    return entries
+
+
+def _type(dtype: str, shape: Shape) -> str:
+    return dtype if dtype in TEXT else f"{dtype}{list(shape)}"

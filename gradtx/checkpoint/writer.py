@@ -1,0 +1,206 @@
+"""One save, from the copy of the state to the removal of older checkpoints."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from gradtx.base import PyTree, checks
+from gradtx.checkpoint import arrays, chunks, files, folders, lease, leaves, location, manifest
+from gradtx.checkpoint.agreement import is_primary, on_all, on_primary
+from gradtx.checkpoint.arrays import Outgoing
+from gradtx.checkpoint.manifest import Entry, Manifest
+from gradtx.tree import FlatTree
+
+# How long a network file system may take to show one host's new file to another.
+VISIBILITY_SECONDS = 60.0
+
+
+class Save:
+    """Making one holds up training. `run` does the rest, in another thread."""
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        state: PyTree,
+        step: int | None,
+        *,
+        keep: int | None,
+        for_good: bool,
+    ) -> None:
+        self._step, self._keep, self._for_good = step, keep, for_good
+        calls = on_all(lambda: self._take(directory, state))
+        for what in calls[0]:
+            different = next((call for call in calls if call[what] != calls[0][what]), None)
+            checks.require(
+                different is None,
+                f"the processes give different {what}: {calls[0][what]} and "
+                f"{different and different[what]}. All must make the same call.",
+            )
+        with self._storage():
+            token, self.number = on_primary(self._claim)
+            if token and jax.process_count() > 1:
+                on_all(lambda: self._see(token))
+        path = self._directory / folders.name(self.number, step)
+        kind = ocp.path.atomicity_defaults.get_default_temporary_path_class(path)
+        self._folder = kind.from_final(path)
+
+    def _take(self, directory: str | os.PathLike[str], state: PyTree) -> dict[str, Any]:
+        self._directory = location.parse(directory)
+        self._snapshots = leaves.snapshots(leaves.leaves_of(FlatTree(state)))
+        checks.require(self._snapshots, "state has no arrays. Call save(directory, state).")
+        tree = repr([(k, s.is_local or s[:3]) for k, s in self._snapshots.items()])
+        digest = hashlib.sha256(tree.encode()).hexdigest()[:12]
+        return {
+            "directories": str(self._directory),
+            "steps": self._step,
+            "trees": f"{len(self._snapshots)} leaves with the digest {digest}",
+        }
+
+    @contextlib.contextmanager
+    def _storage(self) -> Iterator[None]:
+        """TensorStore raises a ValueError for a full disk, as for all else."""
+        try:
+            yield
+        except ValueError as error:
+            raise OSError(f"save: writing to {self._directory} failed: {error}") from error
+
+    def _claim(self) -> tuple[str | None, int]:
+        if not location.is_bucket(self._directory):
+            self._directory.mkdir(parents=True, exist_ok=True)
+        is_new = lease.claim(self._directory)
+        return lease.token() if is_new else None, folders.next_number(self._directory)
+
+    def _see(self, token: str) -> None:
+        deadline = time.monotonic() + VISIBILITY_SECONDS
+        while lease.holder(self._directory) != token:
+            if time.monotonic() > deadline:
+                raise OSError(
+                    f"save: the processes do not share {self._directory}: each host has its own "
+                    "folder of that name. Use a network file system or a bucket."
+                )
+            time.sleep(0.2)
+
+    def run(self) -> None:
+        try:
+            with self._storage():
+                self._write_and_commit()
+            if (keep := self._keep) is not None:
+                with self._storage():
+                    on_primary(lambda: self._remove_older(keep))
+        except Exception as error:
+            error.add_note(f"This was the save of {self._folder.get_final()}.")
+            raise
+        finally:
+            self._snapshots.clear()
+
+    def _write_and_commit(self) -> None:
+        unfinished = self._folder.get()
+        try:
+            outgoing = self._lay_out(on_all(self._describe_local_values))
+            on_primary(self._create)
+            reports = on_all(lambda: self._write(outgoing), gather=is_primary())
+            written = [(position, set(each.blocks)) for position, each in enumerate(outgoing)]
+            entries = [each.entry for each in outgoing]
+            for each in outgoing:
+                each.blocks.clear()
+            # Committed before it is read back, because a preempted job may have no time for that.
+            on_primary(lambda: self._commit(entries, reports))
+        except Exception:
+            self._discard(unfinished)
+            raise
+        try:
+            on_all(lambda: self._read_back(written))
+        except (OSError, ValueError):
+            self._discard(self._folder.get_final())
+            raise
+
+    def _describe_local_values(self) -> list[tuple[chunks.Shape, str, str]]:
+        if jax.process_count() == 1:
+            return [(s.shape, s.dtype, "") for s in self._snapshots.values() if s.is_local]
+        return [
+            (s.shape, s.dtype, hashlib.sha256(block.tobytes()).hexdigest())
+            for s in self._snapshots.values()
+            if s.is_local
+            for block in s.blocks.values()
+        ]
+
+    def _lay_out(self, local_values: list[list[Any]]) -> list[Outgoing]:
+        """The arrays to store. A value that differs between processes becomes one for each."""
+        versions, outgoing = zip(*local_values, strict=True), []
+
+        def add(entry: Entry, shard: chunks.Shape, blocks: dict[Any, Any]) -> None:
+            chunk = chunks.chunk_shape(entry.shape, shard, entry.value_dtype.itemsize)
+            outgoing.append(Outgoing(entry._replace(chunk=chunk), blocks))
+
+        for path, (shape, dtype, shard, blocks, is_local) in self._snapshots.items():
+            values = next(versions) if is_local else ()
+            if len(set(values)) <= 1:
+                own = blocks if is_primary() or not is_local else {}
+                add(Entry(path, path, shape, dtype), shard, own)
+                continue
+            for process, (shape, dtype, _) in enumerate(values):
+                entry = Entry(path, (*path, f"process_{process}"), shape, dtype, process=process)
+                add(entry, shape, blocks if process == jax.process_index() else {})
+        for each, name in zip(
+            outgoing, arrays.stored_names(each.entry.name for each in outgoing), strict=True
+        ):
+            each.entry = each.entry._replace(name=name)
+        self._snapshots.clear()
+        return outgoing
+
+    def _create(self) -> None:
+        lease.renew(self._directory)
+        folders.remove_leftovers(self._directory)
+        asyncio.run(self._folder.create())
+        if not location.is_bucket(self._directory):
+            (self._folder.get() / folders.ARRAYS).mkdir()
+
+    def _write(self, outgoing: list[Outgoing]) -> tuple[list[dict[int, str]], dict[str, Any]]:
+        folder = self._folder.get() / folders.ARRAYS
+        # Orbax refuses an empty array, of which the manifest says all there is to say.
+        arrays.write(folder, (each for each in outgoing if all(each.entry.shape)))
+        return [each.checksums for each in outgoing], files.data_files(folder, jax.process_index())
+
+    def _commit(self, entries: list[Entry], reports: list[Any]) -> None:
+        folder = self._folder.get()
+        for position, entry in enumerate(entries):
+            found = {n: crc for sums, _ in reports for n, crc in sums[position].items()}
+            every = chunks.chunks_in(chunks.whole(entry.shape), entry.shape, entry.chunk)
+            entries[position] = entry._replace(crc32="".join(found[n] for n, _ in every))
+        record = {name: size for _, sizes in reports for name, size in sizes.items()}
+        if any(entry.crc32 for entry in entries):
+            arrays.merge(folder / folders.ARRAYS)
+            record |= files.index_files(folder / folders.ARRAYS)
+        if self._for_good:
+            location.durable_file(folder / folders.KEEP).write("", "Kept for good.\n").result()
+        manifest.write(folder, Manifest(entries, record, jax.process_count()), self._step)
+        lease.renew(self._directory)
+        asyncio.run(self._folder.finalize())
+
+    def _read_back(self, written: list[tuple[int, set[chunks.Box]]]) -> None:
+        """Each process reads what it wrote, by the way that `restore` will take."""
+        folder = self._folder.get_final()
+        try:
+            entries = manifest.read(folder).entries
+            reader = arrays.Reader(folder / folders.ARRAYS)
+            reader.verify([(entries[position], boxes) for position, boxes in written])
+        except manifest.Damage as damage:
+            raise OSError(f"save: {folder} does not read back as written: {damage}.") from damage
+
+    def _discard(self, path: Any) -> None:
+        # The save's own error is the one to raise. A full disk has no room to renew the lease.
+        with contextlib.suppress(OSError, ValueError):
+            if is_primary() and lease.holder(self._directory) == lease.token():
+                folders.remove(path)
+
+    def _remove_older(self, keep: int) -> None:
+        # On a disk this also flushes the directory, and with it the new checkpoint's name.
+        lease.renew(self._directory)
+        folders.remove_older(self._directory, keep)
