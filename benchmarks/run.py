@@ -15,6 +15,7 @@ SECTIONS = [
     "noise",
     "traffic",
     "reduction",
+    "checkpoints",
 ]
 
 

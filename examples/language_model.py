@@ -1,9 +1,8 @@
-"""Train a byte-level transformer on all devices. Stop it with Ctrl-C, and start it to go on."""
+"""Train a byte-level transformer on all devices. After Ctrl-C or SIGTERM, start it to go on."""
 
 import argparse
 import json
 import signal
-import threading
 import zlib
 from pathlib import Path
 
@@ -78,7 +77,12 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((args.batch, args.length), x.dtype), data)
     print(dp.plan(first_params, shapes), flush=True)
-    state = gradtx.restore(args.out / "checkpoints", dp.init(first_params), missing_ok=True)
+    checkpoints = args.out / "checkpoints"
+    if gradtx.list_checkpoints(checkpoints):
+        # Into shapes, so that the devices never hold two states.
+        state = gradtx.restore(checkpoints, dp.init(jax.eval_shape(first_params)))
+    else:
+        state = dp.init(first_params)
 
     held_out = len(data["mask"]) // 20 + 1
     training = jax.tree.map(lambda x: x[:-held_out], data)
@@ -86,10 +90,9 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
     batches = gradtx.minibatches(training, args.batch, steps=args.steps, last="drop", start=first)
     print(f"From step {first} of {args.steps}, on {mesh.size} devices", flush=True)
 
-    # A step uses up the state that it is given, so an interruption waits for the step's end.
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+    # From here on, SIGTERM and Ctrl-C wait for the step's end, since a step uses up its state.
+    gradtx.preempted(first)
+    signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
     with (
         SummaryWriter(str(args.out / "tensorboard"), purge_step=first + 1, flush_secs=5) as board,
         tqdm(batches, initial=first, total=args.steps, unit="step") as progress,
@@ -101,15 +104,16 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
             for name, value in metrics.items():
                 board.add_scalar(name, value, step)
             progress.set_postfix({k: f"{metrics[k]:.3g}" for k in ("loss", "noise_scale")}, False)
-            stopping = stop.is_set()
+            stopping = gradtx.preempted(step)
             if stopping or step == args.steps or step % args.save_every == 0:
-                gradtx.save(args.out / "checkpoints", state)
+                gradtx.save(checkpoints, state, step=step, background=not stopping)
             if stopping:
                 print(f"Stopped after step {step}. Run the command again to go on.")
                 return losses
     rows = jax.tree.map(lambda x: x[-held_out:], data)
     size = min(args.batch // args.microbatches, held_out)
     print(f"Held-out loss {dp.evaluate(state, gradtx.minibatches(rows, size, shuffle=False)):.4f}")
+    gradtx.wait_for_saves()
     return losses
 
 
@@ -120,7 +124,7 @@ def check_same_run(args: argparse.Namespace, data: texts.Data) -> None:
     }
     settings["text"] = zlib.crc32(data["targets"])
     path = args.out / "settings.json"
-    if path.exists() and any((args.out / "checkpoints").glob("*")):
+    if path.exists() and gradtx.list_checkpoints(args.out / "checkpoints"):
         before = json.loads(path.read_text())
         if changed := [key for key in settings if settings[key] != before[key]]:
             raise ValueError(

@@ -64,8 +64,12 @@ first = int(state.step)
 batches = gradtx.minibatches(training, 256, steps=100, last="drop", start=first)
 for step, batch in enumerate(batches, start=first + 1):
     state, _ = dp.step(state, batch)
-    if step % 50 == 0:
-        gradtx.save(args.checkpoints, state)
+    # SIGTERM to any process stops all of them at one step. The exit waits for the save.
+    stopping = gradtx.preempted(step)
+    if stopping or step % 50 == 0:
+        gradtx.save(args.checkpoints, state, step=step, background=True)
+    if stopping:
+        raise SystemExit
 
 score = dp.evaluate(state, gradtx.minibatches(held_out, 256, shuffle=False), accuracy)
 if jax.process_index() == 0:

@@ -49,6 +49,16 @@ OPTIMIZERS = {
 }
 ROWS = np.sin(np.arange(16, dtype=np.float32)).reshape(8, 2)
 
+# What format 2 added, and two paths that Orbax would give one name.
+VALUES = {
+    "text": "épée",
+    "bytes": b"\0\xff",
+    "long": 2**100,
+    "int4": np.arange(-3, 4).astype(jnp.int4),
+    "a.b": 1.0,
+    "a": {"b": 2.0},
+}
+
 
 def first_params():
     return {"kernel": jnp.array([[1.0, -2.0], [0.5, 3.0]]), "bias": jnp.ones(2, jnp.bfloat16)}
@@ -103,9 +113,12 @@ if __name__ == "__main__":
     folder = FIXTURES / f"format_{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
     for name, tx in OPTIMIZERS.items():
-        if not (path := folder / f"{name}.msgpack").exists():
-            path.write_bytes(flax.serialization.to_bytes(own_run(tx, 3)))
-    if not (folder / "run").exists():
-        gradtx.save(folder / "run", training_run(trainer(), 3))
-        for marker in (folder / "run").rglob("commit_success.txt"):
+        if not any(FIXTURES.glob(f"*/{name}.msgpack")):
+            (folder / f"{name}.msgpack").write_bytes(flax.serialization.to_bytes(own_run(tx, 3)))
+    for name, state in {"run": training_run(trainer(), 3), "values": VALUES}.items():
+        if (folder / name).exists():
+            continue
+        gradtx.save(folder / name, state, step=3)
+        gradtx.wait_for_saves(release=True)
+        for marker in (folder / name).rglob("commit_success.txt"):
             marker.write_text("")  # Orbax notes the absolute path there, and never reads it

@@ -1,4 +1,4 @@
-"""The language model survives Ctrl-C and a change of devices, and follows one device's run."""
+"""The language model survives signals and a change of devices, and follows one device's run."""
 
 import re
 import signal
@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
+import gradtx
 from examples import language_model, texts
 from tests.processes import ROOT, launch
 from tests.trees import lenient
@@ -40,11 +41,14 @@ def test_an_interrupted_run_goes_on_elsewhere_and_follows_float32(tmp_path, monk
     arguments = [*SMALL, "--out", str(out)]
     command = [sys.executable, "-m", "examples.language_model", *arguments]
     command += ["--devices", "8", "--microbatches", "4"]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not (out / "checkpoints" / "gradtx_1").exists():
-            time.sleep(0.01)
-        process.send_signal(signal.SIGINT)
-        stopped = re.search(r"Stopped after step (\d+)", process.communicate()[0])[1]
+    for number in (signal.SIGINT, signal.SIGTERM):
+        before = gradtx.list_checkpoints(out / "checkpoints")
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+            while process.poll() is None and gradtx.list_checkpoints(out / "checkpoints") == before:
+                time.sleep(0.01)
+            process.send_signal(number)
+            stopped = re.search(r"Stopped after step (\d+)", process.communicate()[0])[1]
+        assert process.returncode == 0
     assert (
         "another --batch"
         in launch("examples.language_model", [*arguments, "--batch", 16], expect=2)[0]
@@ -58,6 +62,7 @@ def test_an_interrupted_run_goes_on_elsewhere_and_follows_float32(tmp_path, monk
         [*plain, "--dtype", "float32", "--save-every", "999"]
     )
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(gradtx, "preempted", lambda step: False)
     with lenient():
         expected = language_model.train(
             args, texts.sequences(texts.read_documents(texts.standard_library()), 16)

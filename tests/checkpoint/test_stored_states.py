@@ -3,6 +3,7 @@
 import flax.serialization
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import gradtx
@@ -10,6 +11,7 @@ from tests import catalogue
 from tests.stored_states import (
     FIXTURES,
     OPTIMIZERS,
+    VALUES,
     attention_run,
     frozen_trainer,
     own_run,
@@ -26,10 +28,10 @@ def test_every_optimizer_has_a_stored_state():
     assert set(catalogue.OPTIMIZERS) <= {path.stem for path in FIXTURES.glob("*/*.msgpack")}
 
 
-@FORMATS
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_an_optimizers_state(folder, name):
-    tx, content = OPTIMIZERS[name], (folder / f"{name}.msgpack").read_bytes()
+def test_an_optimizers_state(name):
+    (file,) = FIXTURES.glob(f"*/{name}.msgpack")
+    tx, content = OPTIMIZERS[name], file.read_bytes()
     restored = flax.serialization.from_bytes(own_run(tx, 0), content)
     stored = flax.serialization.msgpack_restore(content)
     assert len(jax.tree.leaves(restored)) == len(jax.tree.leaves(stored))
@@ -44,6 +46,12 @@ def test_a_training_checkpoint(folder):
     assert resumed.key == whole.key
     # Each device rounds its bfloat16 gradient, and the checkpoint was made on two, not eight.
     assert_close(resumed._replace(key=None), whole._replace(key=None), rtol=2**-7, atol=1e-4)
+
+
+def test_values_that_are_not_arrays():
+    blank = jax.tree.map(lambda x: x[:0] if isinstance(x, str | bytes) else x * 0, VALUES)
+    blank["int4"] = np.zeros_like(VALUES["int4"])
+    np.testing.assert_equal(gradtx.restore(FIXTURES / "format_2" / "values", blank, step=3), VALUES)
 
 
 def test_a_checkpoint_that_has_master_weights_for_frozen_leaves():
