@@ -4,6 +4,7 @@ The modules that do the work import Orbax, so they are imported at the first cal
 """
 
 import os
+import threading
 from typing import NamedTuple
 
 from gradtx.base import PyTree, checks
@@ -26,6 +27,11 @@ class Checkpoint(NamedTuple):
 
 
 def _prepare() -> None:
+    checks.require(
+        threading.main_thread().is_alive(),
+        "Python is shutting down, and has stopped the thread pools that checkpoints need. Save in "
+        "a finally block and not through atexit, and join a training thread.",
+    )
     import_extra("orbax.checkpoint", "checkpoint")
     saves.wait()
 
@@ -97,7 +103,8 @@ def restore(
         number: Read the checkpoint of this number instead.
         step: Read the latest checkpoint of this training step instead.
         partial: Whether `target` may leave out leaves, which are then not read.
-        missing_ok: Whether to return `target` if there is no checkpoint yet.
+        missing_ok: Whether to return `target` if there is no checkpoint yet. With a target of
+            shapes, ask `list_checkpoints` first instead.
 
     Examples:
         >>> with tempfile.TemporaryDirectory() as directory:

@@ -4,6 +4,7 @@ import concurrent.futures.thread
 import contextvars
 import ctypes
 import functools
+import multiprocessing
 import os
 import threading
 import traceback
@@ -25,8 +26,10 @@ def start(job: Callable[[], None]) -> None:
 def wait() -> None:
     """Wait for the save that is under way. Its error is raised once."""
     if _pending:
-        _pending[0].exception()  # Ctrl-C here leaves it pending
-        _pending.pop().result()
+        save = _pending[0]
+        save.exception()  # Ctrl-C here leaves it pending, and a signal handler may take it
+        _pending.clear()
+        save.result()
 
 
 @functools.cache
@@ -39,6 +42,8 @@ def _finish() -> None:
     try:
         wait()
     except Exception:
+        if multiprocessing.parent_process():  # a forked one exits without C's clean-up
+            raise
         traceback.print_exc()
         # Python has chosen its exit status. This overrides it after all of Python's clean-up.
         libc = ctypes.CDLL(None)

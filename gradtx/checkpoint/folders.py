@@ -1,5 +1,6 @@
 """The checkpoints in a run's directory: naming, finding and removing them."""
 
+import os
 import re
 from typing import NamedTuple
 
@@ -76,6 +77,8 @@ def remove(path: epath.Path) -> None:
     if is_bucket(path):
         (path / _COMMITTED).unlink(missing_ok=True)
         (path / MANIFEST).unlink(missing_ok=True)
+    elif os.path.islink(path):  # another run's checkpoint, from which this one branched
+        return path.unlink()
     elif path.exists() and not path.name.endswith(_UNFINISHED):
         path = path.rename(path.parent / (path.name + _UNFINISHED))
     if children(path) or path.exists():

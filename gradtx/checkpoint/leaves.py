@@ -26,6 +26,7 @@ class Snapshot(NamedTuple):
     shard: Shape
     blocks: dict[Box, np.ndarray]
     is_local: bool
+    weak: bool = False
 
 
 def leaves_of(tree: FlatTree) -> dict[Keys, Any]:
@@ -109,7 +110,11 @@ def snapshots(leaves: Mapping[Keys, Any]) -> dict[Keys, Snapshot]:
         blocks = {box: np.asarray(shard) for box, shard in transfers[keys].items()}
         return Snapshot(x.shape, x.dtype.name, x.sharding.shard_shape(x.shape), blocks, False)
 
-    return {keys: snapshot(keys, x) for keys, x in arrays.items()}
+    return {keys: snapshot(keys, x)._replace(weak=_is_weak(x)) for keys, x in arrays.items()}
+
+
+def _is_weak(leaf: Any) -> bool:
+    return type(leaf) in (int, float, complex) or getattr(leaf, "weak_type", False)
 
 
 def _is_key_array(leaf: Any) -> bool:
@@ -135,16 +140,13 @@ class Target:
             like = like if hasattr(like, "dtype") else np.asarray(like)
             self.dtype, self.shape = like.dtype.name, tuple(like.shape)
 
-    def takes(self, dtype: str, shape: Shape) -> bool:
-        if isinstance(self._leaf, str | bytes):
-            return dtype == self.dtype
-        if hasattr(self._leaf, "dtype"):
-            return (dtype, shape) == (self.dtype, self.shape)
-        # A Python number, such as a new TrainState's step, matches any width of its kind.
+    def takes(self, dtype: str, shape: Shape, weak: bool | None) -> bool:
         if dtype in TEXT:
-            return dtype == "bigint" and type(self._leaf) is int
-        kind = "i" if self.dtype == "bigint" else np.dtype(self.dtype).kind
-        return shape == () and np.dtype(dtype).kind.replace("u", "i") == kind
+            return dtype == self.dtype or (dtype == "bigint" and type(self._leaf) is int)
+        # A Python number, such as a new TrainState's step, matches any width of its kind.
+        if shape == self.shape == () and (weak or not hasattr(self._leaf, "dtype")):
+            return _kind(dtype) == _kind(self.dtype)
+        return (dtype, shape) == (self.dtype, self.shape)
 
     def boxes(self, shape: Shape) -> set[Box]:
         if self._sharding is None:
@@ -152,11 +154,15 @@ class Target:
         indices = self._sharding.addressable_devices_indices_map(shape).values()
         return {box_of(index or (), shape) for index in indices}
 
-    def rebuild(self, dtype: str, shape: Shape, blocks: Mapping[Box, np.ndarray]) -> Any:
+    def rebuild(
+        self, dtype: str, shape: Shape, weak: bool | None, blocks: Mapping[Box, np.ndarray]
+    ) -> Any:
         """The stored value, as the kind of object that the leaf is."""
         leaf = self._leaf
+        if hasattr(leaf, "dtype") and dtype != self.dtype:
+            dtype, blocks = self.dtype, {box: _cast(x, self.dtype) for box, x in blocks.items()}
         if self._sharding is not None:
-            value = jax.make_array_from_callback(
+            value: jax.Array = jax.make_array_from_callback(
                 shape, self._sharding, lambda index: blocks[box_of(index or (), shape)], dtype
             )
         elif dtype in TEXT:
@@ -166,12 +172,46 @@ class Target:
             return int(data) if dtype == "bigint" else data
         elif not hasattr(leaf, "dtype"):
             return blocks[()].item()
-        elif isinstance(leaf, np.ndarray | np.generic) or _would_be_narrowed(dtype):
+        elif isinstance(leaf, np.generic):
+            return blocks[()][()]
+        elif isinstance(leaf, np.ndarray) or _would_be_narrowed(dtype):
             return blocks[whole(shape)]
         else:
             value = jax.device_put(blocks[whole(shape)])
         checks.require(value.dtype == dtype, f"a sharded {dtype} array needs jax_enable_x64.")
+        if weak and value.dtype == jnp.result_type(python := np.zeros((), dtype).item()):
+            value = _weakly_typed(value, python)
         return jax.random.wrap_key_data(value, impl=_key_impl(leaf)) if is_key(leaf) else value
+
+
+def _kind(dtype: str) -> Any:
+    if dtype in TEXT:
+        return jnp.integer if dtype == "bigint" else dtype
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    return next(kind for kind in kinds if jnp.issubdtype(np.dtype(dtype), kind))
+
+
+def _cast(number: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        cast = number.astype(dtype)
+    fits = cast == number if _kind(dtype) is jnp.integer else np.isinf(cast) == np.isinf(number)
+    checks.require(fits, f"the stored number {number} does not fit the target's {dtype}.")
+    return cast
+
+
+def _weakly_typed(value: jax.Array, zero: complex) -> jax.Array:
+    """JAX has no public cast to a weak type, but an indexed update keeps its operand's."""
+
+    def weaken(x: jax.Array) -> jax.Array:
+        return jnp.full(x.shape, zero).at[...].set(x)
+
+    if not isinstance(sharding := value.sharding, jax.NamedSharding):
+        return weaken(value)
+    each = jax.shard_map(
+        weaken, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec
+    )
+    with jax.set_mesh(sharding.mesh):
+        return jax.jit(each, out_shardings=sharding)(value)
 
 
 def _would_be_narrowed(dtype: str) -> bool:

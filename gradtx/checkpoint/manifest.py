@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     process: int | None = None
     crc32: str = ""
     word_sum: int | None = None
+    weak: bool | None = None  # a Python number, or an array that promotes like one
 
     @property
     def value_dtype(self) -> np.dtype:

@@ -40,9 +40,9 @@ def preempted(step: checks.Whole) -> bool:
     """Whether to save and exit, because some process has been sent SIGTERM.
 
     Call it at every step, in every process. It turns True on the same step in all of them, and
-    stays so. From the first call on, SIGTERM no longer ends the program by itself. Under
-    `jax.distributed`, the notice goes through JAX's preemption service, so install no handler of
-    your own for that signal.
+    stays so. From the first call on, which must be in the main thread, SIGTERM no longer ends the
+    program by itself. Under `jax.distributed`, the notice goes through JAX's preemption service,
+    so install no handler of your own for that signal.
 
     Args:
         step: The training step. Count it in Python: reading `state.step` waits for the devices.

@@ -9,6 +9,7 @@ import jax
 from etils import epath
 
 from gradtx.base import PyTree, checks
+from gradtx.base.extras import is_instance
 from gradtx.checkpoint import arrays, files, folders, format_1, leaves, location, manifest
 from gradtx.checkpoint.agreement import on_all
 from gradtx.checkpoint.chunks import Shape
@@ -18,6 +19,7 @@ from gradtx.checkpoint.manifest import Damage, Entry, Manifest
 from gradtx.engine.state import instances
 from gradtx.train.state import TrainState
 from gradtx.tree import FlatTree, Keys
+from gradtx.tree.paths import is_box
 
 
 def restore(
@@ -29,6 +31,7 @@ def restore(
     partial: bool,
     missing_ok: bool,
 ) -> PyTree:
+    _refuse_shared_variables(target)
     found: list[Folder] = []
     values: dict[Keys, Any] = {}
 
@@ -54,24 +57,46 @@ def restore(
         with _advising(chosen.path, way_out):
             return _read(chosen.path, tree, partial, values)
 
-    sums = on_all(read)
+    try:
+        sums = on_all(read)
+    except FileNotFoundError:
+        is_gone = any(on_all(lambda: _is_gone(chosen.path)))
+        if not is_gone or number is not None or step is not None:
+            raise
+        return restore(directory, target, number=None, step=None, partial=partial, missing_ok=False)
     with _advising(chosen.path, way_out):
         format_1.compare(sums)
     return tree.replace(values)
+
+
+def _refuse_shared_variables(target: PyTree) -> None:
+    nodes = jax.tree.leaves(target, is_leaf=is_box)
+    variables = [id(node) for node in nodes if is_instance(node, "flax.nnx", "Variable")]
+    checks.require(
+        len(set(variables)) == len(variables),
+        "the target holds one NNX variable twice, and the result would untie them. Save and "
+        "restore nnx.state(model), and apply it with nnx.update.",
+    )
+
+
+def _is_gone(folder: epath.Path) -> bool:
+    return folder.name not in {each.path.name for each in folders.finished(folder.parent)}
 
 
 @contextlib.contextmanager
 def _advising(folder: epath.Path, way_out: str) -> Iterator[None]:
     try:
         yield
-    except Damage as damage:
+    except (Damage, format_1.Unreadable) as error:
+        if _is_gone(folder):
+            raise FileNotFoundError(
+                f"restore: the run that writes {folder} removed it while it was being read."
+            ) from error
         raise OSError(
-            f"restore: {folder} is damaged or truncated. {way_out} Cause: {damage}."
-        ) from damage
-    except format_1.Unreadable as error:
-        raise OSError(
-            f"restore: {folder} cannot be read: {error}. Try again first. If the storage is sound, "
-            f"the checkpoint is damaged or truncated. {way_out}"
+            f"restore: {folder} is damaged or truncated. {way_out} Cause: {error}."
+            if isinstance(error, Damage)
+            else f"restore: {folder} cannot be read: {error}. Try again first. If the storage is "
+            f"sound, the checkpoint is damaged or truncated. {way_out}"
         ) from error
 
 
@@ -116,7 +141,8 @@ def _read(
                 files.check(stored, contents.files)
                 raise
             sums |= format_1.sums_of(entry, blocks)
-            values[entry.path] = targets[entry.path].rebuild(entry.dtype, entry.shape, blocks)
+            target = targets[entry.path]
+            values[entry.path] = target.rebuild(entry.dtype, entry.shape, entry.weak, blocks)
     return sums
 
 
@@ -154,7 +180,7 @@ def _match(
             "it on as many, into a value on the host, or leave it out and pass partial=True.",
         )
         entries.append(entry := versions[jax.process_index() % len(versions)])
-        if not target.takes(entry.dtype, entry.shape):
+        if not target.takes(entry.dtype, entry.shape, entry.weak):
             problems.append(
                 f'"{path}" is stored as {_type(entry.dtype, entry.shape)} but the target has '
                 f"{_type(target.dtype, target.shape)}"

@@ -139,14 +139,15 @@ class Save:
             chunk = chunks.chunk_shape(entry.shape, shard, entry.value_dtype.itemsize)
             outgoing.append(Outgoing(entry._replace(chunk=chunk), blocks))
 
-        for path, (shape, dtype, shard, blocks, is_local) in self._snapshots.items():
+        for path, (shape, dtype, shard, blocks, is_local, weak) in self._snapshots.items():
             values = next(versions) if is_local else ()
+            entry = Entry(path, path, shape, dtype, weak=weak or None)
             if len(set(values)) <= 1:
-                own = blocks if is_primary() or not is_local else {}
-                add(Entry(path, path, shape, dtype), shard, own)
+                add(entry, shard, blocks if is_primary() or not is_local else {})
                 continue
             for process, (shape, dtype, _) in enumerate(values):
-                entry = Entry(path, (*path, f"process_{process}"), shape, dtype, process=process)
+                name = (*path, f"process_{process}")
+                entry = entry._replace(name=name, shape=shape, dtype=dtype, process=process)
                 add(entry, shape, blocks if process == jax.process_index() else {})
         for each, name in zip(
             outgoing, arrays.stored_names(each.entry.name for each in outgoing), strict=True

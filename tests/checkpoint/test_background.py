@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from gradtx.checkpoint import arrays, lease
+from gradtx.checkpoint import arrays, lease, location
 from tests.processes import ROOT
 from tests.trees import assert_equal
 
@@ -122,8 +122,9 @@ def test_a_second_writer_is_refused_until_the_first_has_crashed(tmp_path):
 
 def write_as_another_host(directory):
     record = {"token": "other", "host": "other", "namespace": None, "pid": 1, "started": 0}
-    (directory / "new").write_text(json.dumps(record | {"renewed": time.time()}))
-    (directory / "new").replace(directory / ".writer")
+    # Through TensorStore, as a real writer: a plain rename could be lost to a renewal under way.
+    file = location.durable_file(directory / ".writer")
+    file.write("", json.dumps(record | {"renewed": time.time()})).result()
 
 
 def test_a_writer_on_another_host_counts_for_as_long_as_it_renews(tmp_path, monkeypatch):

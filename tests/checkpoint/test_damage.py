@@ -167,3 +167,19 @@ def test_format_1_opens_without_the_index_that_a_path_with_brackets_never_got(fo
     before = files_in(folder)
     assert_equal(gradtx.restore(folder, like)._replace(key=None), expected)
     assert files_in(folder) == before
+
+
+def test_a_checkpoint_that_its_run_removes_during_a_restore_is_not_damaged(tmp_path, monkeypatch):
+    read = arrays.Reader.read
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        gradtx.save(tmp_path, {"w": 2}, keep=1)
+        return read(*args)
+
+    gradtx.save(tmp_path, {"w": 1})
+    monkeypatch.setattr(arrays.Reader, "read", overtaken)
+    assert gradtx.restore(tmp_path, {"w": 0}) == {"w": 2}
+    monkeypatch.setattr(arrays.Reader, "read", overtaken)
+    with pytest.raises(FileNotFoundError, match="removed it while it was being read"):
+        gradtx.restore(tmp_path, {"w": 0}, number=2)

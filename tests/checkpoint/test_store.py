@@ -211,3 +211,42 @@ def test_what_cannot_be_stored_is_refused_before_anything_is_written(state, mess
     with pytest.raises(TypeError, match=f"^save: {message}"):
         gradtx.save(tmp_path / "run", state, background=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_weak_types_and_scalars_keep_their_meaning(tmp_path):
+    split = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    weak = {"t": jnp.asarray(0.5), "w": jax.device_put(jnp.full(4, 0.5), split)}
+    state = weak | {"strong": jnp.float32(2), "mean": np.float64(0.1), "half": jnp.bfloat16(3)}
+    gradtx.save(tmp_path, state)
+    found = gradtx.restore(tmp_path, state | {"strong": jnp.asarray(0.0), "half": float("inf")})
+    assert [found[name].weak_type for name in ("t", "w", "strong")] == [True, True, False]
+    assert found["w"].sharding == split and found["w"].tolist() == [0.5] * 4
+    assert type(found["mean"]) is np.float64 and found["half"] == 3.0
+
+
+def test_python_numbers_restore_into_their_own_shapes(tmp_path):
+    state = {"rate": 0.5, "epoch": 3}
+    shapes = jax.eval_shape(lambda: state)
+    gradtx.save(tmp_path, state)
+    assert gradtx.restore(tmp_path, shapes) == state
+    gradtx.save(tmp_path, state | {"epoch": 2**40})
+    with pytest.raises(ValueError, match="does not fit the target's int32"):
+        gradtx.restore(tmp_path, shapes)
+
+
+def test_tied_nnx_weights_are_not_untied(tmp_path):
+    model = nnx.List([nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(2)])
+    model[1].kernel = model[0].kernel
+    gradtx.save(tmp_path, nnx.state(model))
+    nnx.update(model, gradtx.restore(tmp_path, nnx.state(model)))
+    with pytest.raises(ValueError, match="holds one NNX variable twice"):
+        gradtx.restore(tmp_path, model)
+
+
+def test_a_run_that_branches_from_a_link_leaves_the_original(tmp_path):
+    gradtx.save(tmp_path / "old", {"w": 1})
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / "gradtx_1").symlink_to(tmp_path / "old" / "gradtx_1")
+    assert gradtx.save(tmp_path / "new", {"w": 2}, keep=1) == 2
+    assert len(gradtx.list_checkpoints(tmp_path / "new")) == 1
+    assert gradtx.restore(tmp_path / "old", {"w": 0}) == {"w": 1}
