@@ -76,7 +76,7 @@ def save(
 
         job = writer.Save(directory, state, step, keep=keep, for_good=for_good)
         saves.start(job.run)
-        if not background:
+        if not (background and saves.FINISHES_AT_EXIT):
             saves.wait()
     return job.number
 

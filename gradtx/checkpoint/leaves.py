@@ -207,10 +207,9 @@ def _weakly_typed(value: jax.Array, zero: complex) -> jax.Array:
 
     if not isinstance(sharding := value.sharding, jax.NamedSharding):
         return weaken(value)
-    each = jax.shard_map(
-        weaken, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec
-    )
-    with jax.set_mesh(sharding.mesh):
+    mesh: Any = sharding.mesh
+    each = jax.shard_map(weaken, mesh=mesh, in_specs=sharding.spec, out_specs=sharding.spec)
+    with jax.set_mesh(mesh):
         return jax.jit(each, out_shardings=sharding)(value)
 
 

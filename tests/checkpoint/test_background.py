@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from gradtx.checkpoint import arrays, lease, location
+from gradtx.checkpoint import arrays, background, lease, location
 from tests.processes import ROOT
 from tests.trees import assert_equal
 
@@ -34,6 +34,16 @@ def gate(monkeypatch):
     event.set()
 
 
+overlaps = pytest.mark.skipif(not background.FINISHES_AT_EXIT, reason="saves block on this Python")
+
+
+def test_a_save_blocks_where_python_could_not_finish_it_at_the_exit(tmp_path, monkeypatch):
+    monkeypatch.setattr(background, "FINISHES_AT_EXIT", False)
+    gradtx.save(tmp_path, {"w": 1}, background=True)
+    assert (tmp_path / "gradtx_1").exists()
+
+
+@overlaps
 def test_training_goes_on_and_cannot_change_what_is_saved(gate, tmp_path):
     dp = gradtx.data_parallel(lambda w, x: jnp.mean((w - x.mean()) ** 2), gradtx.adam(0.1))
     state, _ = dp.step(dp.init(np.ones(2**16, np.float32)), np.zeros(8, np.float32))
@@ -48,6 +58,7 @@ def test_training_goes_on_and_cannot_change_what_is_saved(gate, tmp_path):
     assert_equal(gradtx.restore(tmp_path, {"state": state, "seen": np.ones(3)}), expected)
 
 
+@overlaps
 def test_a_failure_is_raised_by_the_next_save_and_loses_nothing(tmp_path, monkeypatch):
     def fail(*args):
         raise OSError("the disk is gone")
