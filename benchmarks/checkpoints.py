@@ -22,7 +22,7 @@ import gradtx
 from benchmarks.timing import machine, ratio_text, summary, table
 
 # Gigabytes and leaves.
-STATES = [(0.2, 48), (2.0, 48), (0.2, 3000)]
+STATES = [(0.2, 48), (2.0, 48), (0.2, 480)]
 DEVICES, ROUNDS = 4, 7
 
 
