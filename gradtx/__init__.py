@@ -24,12 +24,14 @@ from gradtx.optimizers.adascale import adascale, scale_by_adascale
 from gradtx.optimizers.clipping import clip, clip_by_global_norm
 from gradtx.optimizers.gradient_noise import GradientNoise, track_noise
 from gradtx.optimizers.learning_rate import scale, scale_by_learning_rate, scale_by_schedule
+from gradtx.optimizers.matrix_rule import Blocks, per_matrix
 from gradtx.optimizers.metrics import metrics
 from gradtx.optimizers.muon import muon
 from gradtx.optimizers.newton_schulz import orthogonalise
 from gradtx.optimizers.recipe import large_batch_optimizer
 from gradtx.optimizers.rmsprop import rmsprop, scale_by_rms
 from gradtx.optimizers.sgd import ema, nesterov, nesterov_weights, sgd, trace
+from gradtx.optimizers.shampoo import scale_by_shampoo, shampoo
 from gradtx.optimizers.trust_ratio import lamb, lars, scale_by_trust_ratio
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.precision.loss_scaling import LossScaling
@@ -59,6 +61,7 @@ from gradtx.train.state import TrainState
 from gradtx.train.value_and_grad import value_and_grad
 from gradtx.tree import Axes
 from gradtx.tree.axis_spec import find_axes
+from gradtx.tree.matrices import Matrix
 from gradtx.tree.norms import global_norm
 from gradtx.tree.paths import leaf_paths
 from gradtx.tree.selection import vectors
@@ -66,11 +69,13 @@ from gradtx.tree.updates import apply_updates
 
 __all__ = [
     "Axes",
+    "Blocks",
     "Checkpoint",
     "DataParallel",
     "GradientNoise",
     "Leaf",
     "LossScaling",
+    "Matrix",
     "Plan",
     "TrainState",
     "accumulate",
@@ -126,6 +131,7 @@ __all__ = [
     "orthogonalise",
     "partition",
     "per_leaf",
+    "per_matrix",
     "piecewise_constant_schedule",
     "plot",
     "polynomial_schedule",
@@ -142,9 +148,11 @@ __all__ = [
     "scale_by_rms",
     "scale_by_rss",
     "scale_by_schedule",
+    "scale_by_shampoo",
     "scale_by_trust_ratio",
     "sgd",
     "sgdr_schedule",
+    "shampoo",
     "shard_optimizer",
     "sharpness",
     "skip_nonfinite",

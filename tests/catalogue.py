@@ -17,6 +17,7 @@ OPTIMIZERS = {
     "lamb": gradtx.lamb(RATE, weight_decay=0.1, max_grad_norm=1.0, record_ratios=True),
     "adafactor": gradtx.adafactor(RATE, 4, momentum=0.5, weight_decay_rate=0.01),
     "muon": gradtx.muon(RATE, weight_decay=0.1),
+    "shampoo": gradtx.shampoo(RATE, eps=0.01, weight_decay=0.1, block_size=4),
 }
 
 
@@ -51,6 +52,7 @@ TRANSFORMS = OPTIMIZERS | {
     "skip_nonfinite": gradtx.skip_nonfinite(gradtx.lamb(RATE), spike_factor=5),
     "narrow_moments": gradtx.narrow_moments(gradtx.adam(RATE)),
     "orthogonalise": gradtx.orthogonalise(),
+    "scale_by_shampoo": gradtx.scale_by_shampoo(eps=0.01),
     "large_batch_optimizer": gradtx.large_batch_optimizer(1024, 10),
     "track_noise": with_keywords(gradtx.track_noise(), noise=NOISE),
     "scale_by_adascale": with_keywords(gradtx.scale_by_adascale(RATE, 4), noise=NOISE),

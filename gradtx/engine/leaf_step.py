@@ -107,7 +107,9 @@ def run_rules(step: LeafStep, totals: Sequence[jax.Array] = ()) -> LeafResult:
             leaf = Leaf(*known, call.axes, call.marks, stored.shape, step.split, total)
             arguments = dict(call.options)
             arguments |= {k: widen(v) if is_trainable(v) else v for k, v in call.moments.items()}
-            arguments |= {k: _like(v, dtype) for k, v in (call.scalars | call.arrays).items()}
+            arguments |= {
+                k: in_precision_of(v, dtype) for k, v in (call.scalars | call.arrays).items()
+            }
             update, new = call.rule(update, leaf, **arguments)
             results.append(_stored(call, new))
             if call.record is not None:
@@ -115,7 +117,7 @@ def run_rules(step: LeafStep, totals: Sequence[jax.Array] = ()) -> LeafResult:
     return LeafResult(update, results, sums)
 
 
-def _like(value: jax.Array, dtype: np.dtype) -> jax.Array:
+def in_precision_of(value: jax.Array, dtype: np.dtype) -> jax.Array:
     """A float64 learning rate must not turn a float32 leaf into a float64 one."""
     return value.astype(real_dtype(dtype)) if jnp.issubdtype(value.dtype, jnp.floating) else value
 

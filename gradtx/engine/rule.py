@@ -11,7 +11,7 @@ import numpy as np
 
 from gradtx.base import EmptyState, Transform, checks
 from gradtx.engine.flow import Flow
-from gradtx.engine.leaf_step import LeafRule, RuleCall
+from gradtx.engine.leaf_step import LeafRule, Moments, RuleCall
 from gradtx.engine.scope import Scope
 from gradtx.engine.stage import Pending, Stage, as_transform
 from gradtx.engine.state import declaration_of
@@ -158,11 +158,16 @@ class Rule(Stage):
         return self.moments
 
 
-def bind(name: str, scope: Scope, call: RuleCall, given: Mapping[str, Any]) -> dict[int, RuleCall]:
-    """`call` at each leaf. Python values become part of its traced program, and arrays inputs."""
+def options_and_inputs(given: Mapping[str, Any]) -> tuple[tuple[tuple[str, Any], ...], Moments]:
+    """Python values become part of a rule's traced program, and arrays its inputs."""
     inputs = {k: jnp.asarray(v) for k, v in given.items() if isinstance(v, jax.Array | np.ndarray)}
+    return tuple((k, v) for k, v in given.items() if k not in inputs), inputs
+
+
+def bind(name: str, scope: Scope, call: RuleCall, given: Mapping[str, Any]) -> dict[int, RuleCall]:
+    """`call` at each leaf, with these arguments."""
+    options, inputs = options_and_inputs(given)
     arrays = {k: v for k, v in inputs.items() if v.ndim}
-    options = tuple((k, v) for k, v in given.items() if k not in inputs)
     scalars = {k: v for k, v in inputs.items() if k not in arrays}
     call = dataclasses.replace(call, options=options, scalars=scalars)
 

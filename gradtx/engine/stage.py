@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import optax
 
 from gradtx.base import AnyTransform, MaskedNode, PyTree, Transform, checks
+from gradtx.base.context import setting
 from gradtx.engine.flow import Flow
 from gradtx.engine.scope import OUTER_SPLITS, Scope
 from gradtx.tree.paths import FlatTree
@@ -134,8 +135,5 @@ class Foreign(Stage):
 
 
 def _call_on_shards(scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
-    token = OUTER_SPLITS.set({scope.tree.keys[i]: s for i, s in scope.splits.items() if any(s)})
-    try:
+    with setting(OUTER_SPLITS, {scope.tree.keys[i]: s for i, s in scope.splits.items() if any(s)}):
         return function(*arguments)
-    finally:
-        OUTER_SPLITS.reset(token)

@@ -11,7 +11,7 @@ from gradtx.tree.paths import Keys, keys_of
 
 _State = TypeVar("_State", bound=type)
 Role: TypeAlias = Literal[
-    "moment", "count", "step", "examples", "progress", "statistic",
+    "moment", "block", "count", "step", "examples", "progress", "statistic",
     "learning_rate", "report", "setting", "inner", "groups",
 ]  # fmt: skip
 Metrics: TypeAlias = Callable[[Any], Mapping[str, jax.Array]]
@@ -38,6 +38,7 @@ def declare_state(
     | Role | The field holds | `adopt_state` |
     |---|---|---|
     | `"moment"` | An array for each parameter, sharded like it | Carries it, or raises |
+    | `"block"` | An array for each block of a matrix, from `per_matrix` | The same |
     | `"count"` | The steps that this state's moments have seen | Carries it with them |
     | `"step"`, `"examples"` | The place in a schedule | Continues from the old run's |
     | `"progress"` | Any other number that must not be lost | Carries it, or raises |

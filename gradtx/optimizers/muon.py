@@ -13,7 +13,7 @@ from gradtx.optimizers.adam import first_moment, first_moment_scalars, scale_by_
 from gradtx.optimizers.learning_rate import scale_by_learning_rate
 from gradtx.optimizers.newton_schulz import STANDARD, Preconditioning, matrix_axes, orthogonalise
 from gradtx.optimizers.weight_decay import add_decayed_weights
-from gradtx.tree import AxesByGlob, Choice, Selection
+from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
 from gradtx.tree.selection import MATRICES
 
 
@@ -30,7 +30,7 @@ def _momentum(
     return mu_hat, {"mu": mu}
 
 
-def _muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
+def muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
     """Adam's `m̂`, without its second moment."""
 
     def begin(state: MuonState) -> tuple[MuonState, dict[str, Any]]:
@@ -43,6 +43,33 @@ def _muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
         begin=begin,
         constants={"b1": beta},
     )
+
+
+def matrix_optimizer(
+    label: str,
+    for_matrices: list[Transform],
+    for_others: list[Transform],
+    learning_rate: ScalarOrSchedule,
+    adam_learning_rate: ScalarOrSchedule | None,
+    exclude: Choice,
+    spec: AxisSpec,
+) -> Transform:
+    """One chain for the matrices that are not excluded, under `label`, and one for the rest."""
+    # With one learning rate, `metrics` has one "learning_rate", as for any other optimizer.
+    for_all = [scale_by_learning_rate(learning_rate)]
+    if adam_learning_rate is not None:
+        for_matrices = [*for_matrices, for_all.pop()]
+        for_others = [*for_others, scale_by_learning_rate(adam_learning_rate)]
+    excluded = Selection.of("exclude", exclude, spec, default=False)
+    matrices = Selection("axes", MATRICES, spec).but_not(excluded)
+
+    def labels(scope: Scope) -> dict[int, str]:
+        chosen = scope.chosen(matrices).active
+        return dict.fromkeys(scope.active, "adam") | dict.fromkeys(chosen, label)
+
+    groups = {label: for_matrices, "adam": for_others}
+    stages: Any = {name: as_stage(name, chain(*parts)) for name, parts in groups.items()}
+    return optimizer(as_transform(Partition(stages, labels)), *for_all)
 
 
 @checks.checked
@@ -100,7 +127,7 @@ def muon(
     """
     spec = matrix_axes(stacked, axes, muon_weight_dimension_numbers)
     for_matrices = [
-        _muon_momentum(beta, mu_dtype, nesterov),
+        muon_momentum(beta, mu_dtype, nesterov),
         orthogonalise(
             ns_coeffs,
             ns_steps,
@@ -116,18 +143,5 @@ def muon(
         scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, nesterov=nesterov),
         add_decayed_weights(adam_weight_decay),
     ]
-    # With one learning rate, `metrics` has one "learning_rate", as for any other optimizer.
-    for_all = [scale_by_learning_rate(learning_rate)]
-    if adam_learning_rate is not None:
-        for_matrices.append(for_all.pop())
-        for_others.append(scale_by_learning_rate(adam_learning_rate))
-    excluded = Selection.of("exclude", exclude, spec, default=False)
-    matrices = Selection("axes", MATRICES, spec).but_not(excluded)
-
-    def labels(scope: Scope) -> dict[int, str]:
-        chosen = scope.chosen(matrices).active
-        return dict.fromkeys(scope.active, "adam") | dict.fromkeys(chosen, "muon")
-
-    groups = {"muon": for_matrices, "adam": for_others}
-    stages: Any = {label: as_stage(label, chain(*parts)) for label, parts in groups.items()}
-    return optimizer(as_transform(Partition(stages, labels)), *for_all)
+    rates = learning_rate, adam_learning_rate
+    return matrix_optimizer("muon", for_matrices, for_others, *rates, exclude, spec)

@@ -1,7 +1,7 @@
 """Muon's direction: every singular value of each matrix, brought near 1."""
 
-import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import EmptyState, Scalar, Transform, checks
-from gradtx.base.dtypes import real_dtype, widen
+from gradtx.base import Scalar, Transform, checks
 from gradtx.base.numerics import above_zero, safe_sqrt
-from gradtx.engine import Flow, Pending, Scope, Stage, as_transform
-from gradtx.sharding.matrices import map_matrices
+from gradtx.engine import Moments
+from gradtx.optimizers.matrix_rule import per_matrix
 from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, FlatTree
+from gradtx.tree.matrices import Matrix
 from gradtx.tree.norms import sum_of_squares
 from gradtx.tree.patterns import values_by_leaf
 
@@ -41,20 +41,37 @@ def _gram(x: jax.Array) -> jax.Array:
 
 
 def _divisor(x: jax.Array, preconditioning: str, eps: Scalar) -> jax.Array:
-    """What to divide each matrix by, or each of its rows, so that no singular value exceeds 1."""
+    """What to divide the matrix by, or each of its rows, so that no singular value exceeds 1."""
     if preconditioning == "frobenius":
-        return safe_sqrt(sum_of_squares(x, (1, 2))) + eps
+        return safe_sqrt(sum_of_squares(x, (0, 1))) + eps
     if preconditioning == "spectral":
         return jnp.linalg.matrix_norm(x, ord=2, keepdims=True) + eps
     if preconditioning == "aol":
         return jnp.sqrt(jnp.maximum(jnp.abs(_gram(x)).sum(-1, keepdims=True), eps))
-    return jnp.sqrt(jnp.maximum(safe_sqrt(sum_of_squares(_gram(x), (1, 2))), eps))
+    return jnp.sqrt(jnp.maximum(safe_sqrt(sum_of_squares(_gram(x), (0, 1))), eps))
 
 
 def _newton_schulz(x: jax.Array, coefficients: jax.Array) -> jax.Array:
-    a, b, c = coefficients
-    gram = _gram(x)
-    return a * x + (b * gram + c * (gram @ gram)) @ x
+    # Unrolled, the first and last steps fuse with their neighbours.
+    steps, (short, long) = list(coefficients), x.shape
+    if 2 * long <= 3 * short:
+        for a, b, c in steps:
+            gram = _gram(x)
+            x = a * x + (b * gram + c * (gram @ gram)) @ x
+        return x
+    # Rounding gives the Gram matrix negative eigenvalues, which grow. So it is made anew at times.
+    for start, end in itertools.pairwise([0, *range(2, len(steps), 3), len(steps)]):
+        x = _product_of_steps(_gram(x), steps[start:end]) @ x
+    return x
+
+
+def _product_of_steps(gram: jax.Array, steps: Sequence[jax.Array]) -> jax.Array:
+    """The matrix by which these steps multiply `X`, from `XXᵀ` alone."""
+    identity, product = jnp.eye(len(gram), dtype=gram.dtype), None
+    for a, b, c in steps:
+        step = a * identity + b * gram + c * (gram @ gram)
+        product, gram = step if product is None else step @ product, step @ gram @ step
+    return product  # type: ignore[return-value]
 
 
 def _from_dimension_numbers(numbers: Any, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:
@@ -80,45 +97,32 @@ def matrix_axes(stacked: Choice, axes: AxesByGlob, dimension_numbers: Any) -> Ax
     return AxisSpec(stacked, axes, checks.blaming(checks.caller())(reader))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Orthogonalise(Stage):
-    axes: AxisSpec
-    coefficients: jax.Array | np.ndarray
-    eps: Scalar
-    preconditioning: str
-    adaptive: bool
-    consistent_rms: Scalar | None
+def _direction(
+    update: jax.Array,
+    matrix: Matrix,
+    *,
+    coefficients: jax.Array,
+    eps: Scalar,
+    preconditioning: str,
+    adaptive: bool,
+    consistent_rms: Scalar | None,
+) -> tuple[jax.Array, Moments]:
+    # The products are cheapest with the short side first.
+    is_tall = matrix.inputs > matrix.outputs
+    x = update.T if is_tall else update
+    x = _newton_schulz(x / _divisor(x, preconditioning, eps), coefficients)
+    x = x.T if is_tall else x
+    if adaptive:
+        x *= jnp.sum(update.conj() * x)
+    return step_size(matrix, x.shape, consistent_rms) * x, {}
 
-    def init(self, scope: Scope) -> EmptyState:
-        self.axes.matrices(scope.tree, scope.active)  # an ambiguous leaf is reported here
-        return EmptyState()
 
-    def run(self, flow: Flow, scope: Scope, state: EmptyState) -> Pending:
-        found = self.axes.matrices(scope.tree, scope.active)
-        scope = scope.only(found)
-        updates = [widen(update) for update in flow.values(scope).values()]
-        flow.require_known_shards(scope)
-        splits = [scope.split(index) for index in found]
-        results = map_matrices(self._direction, updates, splits, list(found.values()))
-        for index, result in zip(found, results, strict=True):
-            flow.put(index, result)
-        return lambda: state
-
-    def _direction(self, stack: jax.Array) -> jax.Array:
-        _, inputs, outputs = stack.shape
-        # The products are cheapest with the short side first.
-        x = stack.mT if inputs > outputs else stack
-        eps = jnp.asarray(self.eps, real_dtype(x.dtype))
-        x = x / _divisor(x, self.preconditioning, eps).astype(x.dtype)
-        # Unrolled, the first and last steps fuse with their neighbours.
-        for coefficients in jnp.asarray(self.coefficients, x.dtype):
-            x = _newton_schulz(x, coefficients)
-        x = x.mT if inputs > outputs else x
-        if self.adaptive:
-            x *= jnp.sum(stack.conj() * x, axis=(1, 2), keepdims=True)
-        if self.consistent_rms is None:
-            return math.sqrt(max(1, outputs / inputs)) * x
-        return jnp.asarray(self.consistent_rms * math.sqrt(max(inputs, outputs)), x.dtype) * x
+def step_size(matrix: Matrix, block: Sequence[int], consistent_rms: Scalar | None) -> Scalar:
+    """What multiplies a block whose singular values are at most about 1."""
+    if consistent_rms is not None:
+        return consistent_rms * math.sqrt(max(block))
+    # Blocks that all point one way add up to a spectral norm of √blocks.
+    return math.sqrt(max(1, matrix.outputs / matrix.inputs) / matrix.blocks)
 
 
 def _coefficients(ns_coeffs: Any, ns_steps: int) -> jax.Array | np.ndarray:
@@ -153,8 +157,8 @@ def orthogonalise(
     """Turn each matrix `USVᵀ` into nearly `UVᵀ`, times `√max(1, outputs/inputs)`. Vectors pass.
 
     After `X ← X / (‖X‖ + ε)`, each Newton-Schulz step is `X ← aX + (bA + cA²)X` with `A = XXᵀ`.
-    The matrices are those that `find_axes` shows, and an ambiguous leaf is refused. On a mesh or
-    under `shard_optimizer`, each matrix is orthogonalised on one device.
+    An oblong matrix takes the same steps on `A` alone, which is cheaper. The matrices are those of
+    `per_matrix`, and an ambiguous leaf is refused.
 
     Args:
         ns_coeffs: `(a, b, c)`, or one such row for each step, or "standard" or "dion".
@@ -174,13 +178,12 @@ def orthogonalise(
         >>> np.diag(tx.update(matrix, tx.init(matrix))[0]).round(1).tolist()
         [1.0, -1.0]
     """
-    return as_transform(
-        _Orthogonalise(
-            matrix_axes(stacked, axes, weight_dimension_numbers),
-            _coefficients(ns_coeffs, ns_steps),
-            above_zero(eps),
-            preconditioning,
-            adaptive,
-            consistent_rms,
-        )
-    )
+    constants = {
+        "coefficients": _coefficients(ns_coeffs, ns_steps),
+        "eps": above_zero(eps),
+        "preconditioning": preconditioning,
+        "adaptive": adaptive,
+        "consistent_rms": consistent_rms,
+    }
+    spec = matrix_axes(stacked, axes, weight_dimension_numbers)
+    return per_matrix(_direction, constants=constants, axes=spec)

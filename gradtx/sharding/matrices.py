@@ -1,127 +1,116 @@
-"""Work on whole matrices, shared out among devices so that none repeats another's."""
+"""Work on matrices and their state, on one device, in a mapped function or on a mesh."""
 
-import collections
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh
 
-from gradtx.tree import Axes
-from gradtx.tree.matrices import from_stacks, to_stacks
-from gradtx.tree.shards import (
-    MeshAxes,
-    Split,
-    as_varying,
-    mesh_axes_of,
-    mesh_of,
-    own_shard,
-    with_auto_axes,
-)
+from gradtx.base import PyTree
+from gradtx.base.context import setting
+from gradtx.engine import Scope
+from gradtx.sharding.exchange import BlockFunction, Sharded, Work, on_shards
+from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of
+from gradtx.sharding.owners import Owners
+from gradtx.tree import Axes, Keys
+from gradtx.tree.shards import Split, as_varying, mesh_axes_of, mesh_of, own_shard, with_auto_axes
 
-# Takes a stack of matrices, and returns one of the same type. It must work on each by itself.
-StackFunction = Callable[[jax.Array], jax.Array]
+# From this many elements on, matrices on an Auto mesh are taken to be sharded.
+_TOO_LARGE_TO_GATHER = 2**28
 
-
-def map_matrices(
-    function: StackFunction,
-    leaves: Sequence[jax.Array],
-    splits: Sequence[Split],
-    views: Sequence[Axes],
-) -> list[jax.Array]:
-    """Apply `function` to the matrices of each leaf, of which this device may hold a shard."""
-    mesh = mesh_of(leaves)
-
-    def on_shards(leaves: Sequence[jax.Array]) -> list[jax.Array]:
-        return _on_shards(function, leaves, splits, views)
-
-    def on_mesh(leaves: Sequence[jax.Array]) -> list[jax.Array]:
-        return jax.shard_map(
-            lambda leaves: _on_wholes(function, leaves, views, [mesh.axis_names] * len(leaves)),
-            in_specs=PartitionSpec(),
-            out_specs=PartitionSpec(),
-            check_vma=False,
-        )(leaves)
-
-    if not leaves or mesh.empty:
-        return on_shards(leaves)
-    run = on_shards if mesh.manual_axes or mesh.size == 1 else on_mesh
-    specs = [jax.typeof(leaf).sharding.spec for leaf in leaves]
-    return jax.jit(with_auto_axes(run, mesh, specs))(list(leaves))
+_Splits = Mapping[tuple[Keys, tuple[int, ...]], Split]
+_known: contextvars.ContextVar[_Splits] = contextvars.ContextVar("splits on the mesh")
+_collected: contextvars.ContextVar[dict[Keys, Owners]] = contextvars.ContextVar("owners")
 
 
-def _on_shards(
-    function: StackFunction,
-    shards: Sequence[jax.Array],
-    splits: Sequence[Split],
-    views: Sequence[Axes],
-) -> list[jax.Array]:
-    """Inside `pmap` or `shard_map`. A shard that holds whole matrices needs no other device."""
-    cuts = [
-        {d: axes for d, axes in enumerate(split) if axes and d in view.inputs + view.outputs}
-        for split, view in zip(splits, views, strict=True)
-    ]
-    wholes = list(shards)
-    for index, cut in enumerate(cuts):
-        for dimension, axes in cut.items():
-            wholes[index] = jax.lax.all_gather(wholes[index], axes, axis=dimension, tiled=True)
-    results = _on_wholes(
-        function, wholes, views, [mesh_axes_of(tuple(cut.values())) for cut in cuts]
+def knowing_splits(splits: _Splits) -> AbstractContextManager[Any]:
+    """Say how the leaves of these paths and shapes are sharded over the current mesh."""
+    return setting(_known, splits)
+
+
+def collecting_owners() -> AbstractContextManager[dict[Keys, Owners]]:
+    """Gather the owners that the transforms in here choose for each parameter."""
+    return setting(_collected, {})
+
+
+class Devices:
+    """The devices that hold the matrices of `scope`, of which `arrays` has one for each leaf.
+
+    A wrong idea of their shardings costs traffic, and never changes a result.
+    """
+
+    def __init__(self, scope: Scope, views: Mapping[int, Axes], arrays: Mapping[int, Any]) -> None:
+        self._mesh = mesh = mesh_of(list(arrays.values()))
+        self._is_global = mesh.size > 1 and not mesh.manual_axes
+        is_large = sum(x.size for x in arrays.values()) >= _TOO_LARGE_TO_GATHER
+        self.owners = {}
+        for index, axes in views.items():
+            split, shape = scope.split(index), scope.tree.shapes[index]
+            if self._is_global and not any(split):
+                split = split_of(jax.typeof(arrays[index]).sharding.spec, len(shape))
+                free = free_axes(shape, split, size_of(mesh.auto_axes, mesh.shape))
+                likely = next((a for a in free if is_large and a not in axes.layers), None)
+                guess = split_further(split, len(shape), likely, mesh.auto_axes)
+                split = _known.get({}).get((scope.tree.keys[index], shape), guess)
+            self.owners[index] = Owners(axes, split)
+        # A mapped axis other than the mesh's, such as `vmap`'s.
+        self._is_global &= not any(map(any, map(scope.split, views)))
+        _collected.get({}).update({scope.tree.keys[i]: own for i, own in self.owners.items()})
+
+    def state_split(self, index: int, shape: Sequence[int]) -> Split:
+        owners = self.owners[index]
+        size = self._mesh.shape.get if self._is_global else jax.lax.axis_size
+        return owners.state_split(shape, {a: size(a) for a in mesh_axes_of(owners.split)})
+
+    def shard_shape(self, shape: Sequence[int], split: Split) -> tuple[int, ...]:
+        """The shape that an array has here: whole, unless this is a mapped function."""
+        counts = (jax.lax.axis_size(axes) if axes and not self._is_global else 1 for axes in split)
+        return tuple(size // count for size, count in zip(shape, counts, strict=True))
+
+    def repeated(self, value: jax.Array, shape: Sequence[int], split: Split, like: Any) -> Any:
+        """`value` broadcast to `shape`, in shards on the devices of `like`."""
+        if self._is_global:
+            return _broadcast(value, like, self._mesh, tuple(shape), spec_of(split))
+        return as_varying(own_shard(jnp.broadcast_to(value, shape), split), mesh_axes_of(split))
+
+    def map(self, function: BlockFunction, works: list[Work]) -> list[Work]:
+        """Apply `function` to each block, on the block's owner."""
+        if not works or self._mesh.empty:
+            return on_shards(function, works, ())
+        return _on_mesh(function, works, self._mesh, self._is_global)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), keep_unused=True)
+def _broadcast(value: Any, like: Any, mesh: AbstractMesh, shape: Any, spec: Any) -> jax.Array:
+    def build(value: jax.Array) -> jax.Array:
+        return jax.lax.with_sharding_constraint(jnp.broadcast_to(value, shape), spec)
+
+    explicit = split_of(spec, len(shape))
+    explicit = tuple(tuple(a for a in axes if a in mesh.explicit_axes) for axes in explicit)
+    return with_auto_axes(build, mesh, spec_of(explicit))(value)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _on_mesh(
+    function: BlockFunction, works: list[Work], mesh: AbstractMesh, is_global: bool
+) -> list[Work]:
+    results = [dataclasses.replace(work, operands=work.operands[:1]) for work in works]
+    run: Any = functools.partial(on_shards, mesh_axes=mesh.axis_names if is_global else ())
+    if is_global:
+        specs = jax.P(), _specs(works)
+        run = jax.shard_map(run, in_specs=specs, out_specs=_specs(results), check_vma=False)
+    as_given = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, results)
+    return with_auto_axes(run, mesh, as_given)(function, works)
+
+
+def _specs(tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda each: Sharded(spec_of(each.split), each.split),
+        tree,
+        is_leaf=lambda node: isinstance(node, Sharded),
     )
-    return [
-        own_shard(result, [cut.get(axis, ()) for axis in range(result.ndim)])
-        for result, cut in zip(results, cuts, strict=True)
-    ]
-
-
-def _on_wholes(
-    function: StackFunction,
-    leaves: Sequence[jax.Array],
-    views: Sequence[Axes],
-    sharers: Sequence[MeshAxes],
-) -> list[jax.Array]:
-    """Each leaf is whole on all the devices along its `sharers`, and so is its result."""
-    stacks = {
-        (index, part): stack
-        for index, (leaf, view) in enumerate(zip(leaves, views, strict=True))
-        for part, stack in enumerate(to_stacks(leaf, view))
-    }
-    groups: dict[Hashable, list[Any]] = collections.defaultdict(list)
-    for index in sorted(stacks, key=lambda index: -_cost(stacks[index])):
-        stack = stacks[index]
-        kind = stack.shape[1:], stack.dtype, jax.typeof(stack).manual_axis_type, sharers[index[0]]
-        groups[kind].append(index)
-    own: dict[MeshAxes, dict[Any, jax.Array]] = collections.defaultdict(dict)
-    assigned = 0
-    for members in groups.values():
-        joined, axes = jnp.concatenate([stacks[index] for index in members]), sharers[members[0][0]]
-        done = _own_share(function, joined, axes, assigned) if axes else function(joined)
-        assigned += len(joined)
-        ends = list(itertools.accumulate(len(stacks[index]) for index in members))
-        own[axes].update(zip(members, jnp.split(done, ends[:-1]), strict=True))
-    # The sum comes last, so that no device waits for another before it has done all its share.
-    results: dict[Any, Any] = {}
-    for axes, shares in own.items():
-        results |= jax.lax.psum(shares, axes) if axes else shares
-    parts = collections.defaultdict(list)
-    for number, part in stacks:
-        parts[number].append(results[number, part])
-    return [from_stacks(parts[i], views[i], leaf.shape) for i, leaf in enumerate(leaves)]
-
-
-def _cost(stack: jax.Array) -> int:
-    return min(stack.shape[1:]) ** 2 * max(stack.shape[1:])
-
-
-def _own_share(
-    function: StackFunction, stack: jax.Array, axes: MeshAxes, assigned: int
-) -> jax.Array:
-    """The results for this device's matrices, and zeros. `assigned` went before."""
-    devices, stack = jax.lax.axis_size(axes), as_varying(stack, axes)
-    first = (jax.lax.axis_index(axes) - assigned) % devices
-    places = first + jnp.arange(0, len(stack), devices, dtype=first.dtype)
-    own = stack.at[places].get(mode="clip")
-    done = jax.lax.cond(first < len(stack), function, jnp.zeros_like, own)
-    return jnp.zeros_like(stack).at[places].set(done, mode="drop")

@@ -15,6 +15,7 @@ from gradtx.base import PyTree
 from gradtx.base.extras import is_instance
 from gradtx.engine.state import declaration_of, find_states, instances
 from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of
+from gradtx.sharding.owners import Owners, block_state_splits
 from gradtx.tree import Axes, FlatTree, Keys
 from gradtx.tree.paths import is_box, is_hole
 from gradtx.tree.shards import MeshAxes, Split, broadcasts, mesh_axes_of
@@ -96,17 +97,21 @@ class Placement:
         )
 
     def of_state(self, opt_state: Any) -> PyTree:
-        """Each moment is sharded like its parameter, and gradtx's other fields are replicated."""
+        """A moment is sharded like its parameter, and a block's state among its owners."""
         flat, splits = FlatTree(opt_state), {}
         for place, state in find_states(opt_state, declaration_of):
             for field, role in declaration_of(state).roles.items():  # type: ignore[union-attr]
                 if role not in ("inner", "groups"):
                     for keys, leaf in FlatTree(getattr(state, field)).arrays().items():
-                        if role != "moment":
+                        if role not in ("moment", "block"):
                             splits[*place, field, *keys] = ((),) * leaf.ndim
                         # Another library's wrapper may have given the moments other paths.
                         elif self._fits(keys, leaf.shape):
                             splits[*place, field, *keys] = self.split(keys)
+        owners = {
+            keys: Owners(axes, self.split(keys)) for keys, axes in self.axes.items() if axes.inputs
+        }
+        splits.update(block_state_splits(opt_state, owners, self.mesh.shape))
         for place, state in instances(opt_state, optax.FactoredState).items():
             # Each of these lacks one of its parameter's two longest axes.
             for field, rank in (("v_row", -1), ("v_col", -2)):

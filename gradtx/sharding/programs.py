@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 
 _COLLECTIVES = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "collective-permute")
+# These return their operands beside their results.
+_ECHOING = ("all-gather-start", "all-to-all-start", "collective-permute-start")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.DOTALL | re.MULTILINE)
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*)", re.MULTILINE)
@@ -43,10 +45,7 @@ def operations(text: str) -> list[Operation]:
                     yield Operation(kind, 0, 0, runs, in_loop)
             elif kind not in _FREE and not kind.endswith("-done"):
                 read = sum(sizes[operand] for operand in set(_NAME.findall(operands)))
-                # These return their operands beside their results.
-                written = sizes[own] - read * (
-                    kind in ("all-gather-start", "collective-permute-start")
-                )
+                written = sizes[own] - read * (kind in _ECHOING)
                 yield Operation(kind.removesuffix("-start"), read, written, runs, in_loop)
 
     return list(walk(next(name for entry, name, _ in found if entry), 1, False))

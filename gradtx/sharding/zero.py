@@ -12,6 +12,7 @@ from gradtx.base import AnyTransform, PyTree, Transform, checks
 from gradtx.base.dtypes import is_array
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform
 from gradtx.engine.stage import Foreign
+from gradtx.sharding.matrices import collecting_owners
 from gradtx.sharding.mesh import (
     as_axes,
     free_axes,
@@ -21,9 +22,10 @@ from gradtx.sharding.mesh import (
     split_further,
     split_of,
 )
+from gradtx.sharding.owners import block_state_splits
 from gradtx.tree import FlatTree
 from gradtx.tree.patterns import values_by_leaf
-from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of, own_shard, varying_axes
+from gradtx.tree.shards import MeshAxes, Split, gathered, mesh_axes_of, own_shard
 
 
 def _given_splits(param_specs: PyTree, tree: FlatTree, among: tuple[int, ...]) -> dict[int, Split]:
@@ -70,10 +72,7 @@ class _Sharded(Wrapper):
         pending = self.inner.run(own, scope, state)
         for index, update in own.handed_on(scope).items():
             if any(cuts[index]):
-                # Where JAX tracks which values vary, it must learn that this one no longer does.
-                to = "invarying" if varying_axes(update) & set(self.axes) else "varying"
-                axis = cuts[index].index(self.axes)
-                update = jax.lax.all_gather(update, self.axes, axis=axis, tiled=True, to=to)
+                update = gathered(update, self.axes, cuts[index].index(self.axes))
             flow.put(index, update)
         return pending
 
@@ -167,4 +166,10 @@ def state_specs(
             split.append(next((o for o in orders if set(o) == axes), tuple(axes)))
         return spec_of(tuple(split))
 
-    return jax.tree.map(spec, shapes_with(()), *(shapes_with((axis,)) for axis in sizes))
+    shapes = shapes_with(())
+    specs = jax.tree.map(spec, shapes, *(shapes_with((axis,)) for axis in sizes))
+    # Where a block's state lives depends on all mesh axes at once.
+    with collecting_owners() as owners:
+        shapes_with(tuple(sizes))
+    of_blocks = block_state_splits(shapes, owners, sizes)
+    return FlatTree(specs).replace({keys: spec_of(split) for keys, split in of_blocks})

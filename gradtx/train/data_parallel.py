@@ -98,7 +98,8 @@ class DataParallel:
         arrays = None if make else jax.tree.map(put, given[0], shardings.params)
 
         def build(arrays: PyTree, model: PyTree) -> TrainState:
-            return first_state(make() if make else arrays, *model)
+            with program.telling_splits():
+                return first_state(make() if make else arrays, *model)
 
         if checks.is_traced(*leaves) and set(self.mesh.auto_axes) - set(self._layout.axes):
             # A tracer does not show its split over an Auto model axis. The first step will see it.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_trainable
 from gradtx.data import batch_size_of
+from gradtx.sharding.matrices import knowing_splits
 from gradtx.sharding.placement import Placement
 from gradtx.train.batch_checks import refuse_errors, swapped_halves
 from gradtx.train.mesh_gradient import Layout
@@ -60,6 +62,11 @@ class Program:
         self.step = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
         self._is_checked = False
 
+    def telling_splits(self) -> AbstractContextManager[Any]:
+        """On an Auto mesh, the optimizer cannot see by itself how its leaves are sharded."""
+        params = self.placement.params.arrays()
+        return knowing_splits({(k, x.shape): self.placement.split(k) for k, x in params.items()})
+
     def _step(
         self, leaves: Sequence[Any], batch: PyTree, loss_args: Any, tx_args: Any, problem: jax.Array
     ) -> tuple[list[jax.Array], dict[str, Any], jax.Array]:
@@ -70,7 +77,8 @@ class Program:
             (self.specs, whole, Outputs(whole, examples), whole),
         )
         state = jax.tree.unflatten(self.structure, leaves)
-        state, metrics, outputs, found = run(state, batch, loss_args, tx_args)
+        with self.telling_splits():
+            state, metrics, outputs, found = run(state, batch, loss_args, tx_args)
         aux = outputs.joined()
         named = {} if aux is None else aux if isinstance(aux, dict) else {"aux": aux}
         if taken := sorted(metrics.keys() & named.keys()):

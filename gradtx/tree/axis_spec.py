@@ -1,11 +1,12 @@
 """The one place that says what the axes of a tree's leaves mean."""
 
-import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
 from gradtx.base import PyTree, checks
+from gradtx.base.context import setting
 from gradtx.base.dtypes import is_trainable
 from gradtx.base.tables import table_text
 from gradtx.tree.axes import Axes
@@ -23,15 +24,14 @@ _collected: contextvars.ContextVar[dict[Keys, Axes] | None] = contextvars.Contex
 )
 
 
-@contextlib.contextmanager
-def collecting_declarations() -> Iterator[dict[Keys, Axes]]:
+def collecting_declarations() -> AbstractContextManager[Any]:
     """Gather what the transforms that run in here were told, also those inside Optax's wrappers."""
-    found: dict[Keys, Axes] = {}
-    token = _collected.set(found)
-    try:
-        yield found
-    finally:
-        _collected.reset(token)
+    return setting(_collected, {})
+
+
+def _telling(axes: Axes) -> tuple[bool, ...]:
+    """Which of several declarations for one leaf says most about how to shard it."""
+    return bool(axes.stack), bool(axes.inputs), bool(axes.parts)
 
 
 class AxisSpec:
@@ -108,7 +108,9 @@ class AxisSpec:
                     said[index] = axes | Axes(layers=range(count))
         fitted = {i: self._fitted(tree, i, said[i]) for i in among if i in said}
         if (collected := _collected.get()) is not None:
-            collected |= {tree.keys[index]: axes for index, axes in fitted.items() if axes.stack}
+            for index, axes in fitted.items():
+                known = collected.get(tree.keys[index], _NOTHING)
+                collected[tree.keys[index]] = max(axes, known, key=_telling)
         return dict.fromkeys(among, _NOTHING) | fitted
 
     def _fitted(self, tree: FlatTree, index: int, axes: Axes) -> Axes:

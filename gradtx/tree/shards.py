@@ -58,6 +58,14 @@ def as_varying(value: jax.Array, axes: MeshAxes) -> jax.Array:
     return jax.lax.pcast(value, missing, to="varying") if missing else value
 
 
+def gathered(shard: jax.Array, axes: MeshAxes, axis: int) -> jax.Array:
+    """Undo `own_shard` along one axis."""
+    # Where JAX tracks which values vary, it must learn that this one no longer does.
+    shard = as_varying(shard, axes)
+    to = "invarying" if varying_axes(shard) & set(axes) else "varying"
+    return jax.lax.all_gather(shard, axes, axis=axis, tiled=True, to=to)
+
+
 def sum_over_devices(parts: Sequence[jax.Array], axes: Sequence[MeshAxes]) -> list[jax.Array]:
     """Sum each small array over its mapped axes, with one collective for all that are alike."""
     parts = [as_varying(part, own) for part, own in zip(parts, axes, strict=True)]

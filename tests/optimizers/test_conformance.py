@@ -24,8 +24,8 @@ def test_the_catalogue_has_every_transform():
         for name in gradtx.__all__
         if getattr(getattr(gradtx, name), "__annotations__", {}).get("return") is Transform
     }
-    # The first runs only inside a mapped function, and the second is behind all the rest.
-    assert builders - set(TRANSFORMS) == {"shard_optimizer", "per_leaf"}
+    # The first runs only inside a mapped function, and the others are behind all the rest.
+    assert builders - set(TRANSFORMS) == {"shard_optimizer", "per_leaf", "per_matrix"}
 
 
 @every_transform

@@ -1,0 +1,17 @@
+"""Context variables, which reach the gradtx transforms inside another library's wrapper."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import TypeVar
+
+_Value = TypeVar("_Value")
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[_Value], value: _Value) -> Iterator[_Value]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)

@@ -1,0 +1,57 @@
+"""A matrix's inverse square root and its largest singular value, from products alone."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.base.numerics import abs_square, divide_or, safe_sqrt
+
+# TF32 and bfloat16 passes, the accelerators' defaults, turn small eigenvalues negative.
+times = functools.partial(jnp.matmul, precision="highest")
+
+# Added to the eigenvalues, as a share of the norm: float32 cannot tell smaller ones from 0.
+FLOOR = 1e-6
+
+
+def _stretches() -> np.ndarray:
+    """For each step, the `s` with which `x ← 1.5sx − 0.5(sx)³` lifts all of `[√FLOOR, 1]` most."""
+    lowest, stretches = math.sqrt(FLOOR), []
+    while lowest < 1 - 1e-6:
+        # Aiming at a tiny value would send 1 there too, and lose its digits.
+        aim = max(lowest, 0.1)
+        stretches.append(s := math.sqrt(3 / (1 + aim + aim**2)))
+        lowest = 1.5 * s * lowest - 0.5 * (s * lowest) ** 3
+    return np.array(stretches)
+
+
+def inverse_root(a: jax.Array) -> jax.Array:
+    """`(A/‖A‖ + FLOOR·I)^−½` for a positive semidefinite `A`, by coupled Newton-Schulz steps."""
+    identity = jnp.zeros_like(a) + jnp.eye(len(a), dtype=a.dtype)
+
+    def step(carry: tuple[jax.Array, jax.Array], s: jax.Array) -> tuple[Any, None]:
+        root, inverse = carry
+        factor = 1.5 * s * identity - 0.5 * s**3 * times(inverse, root)
+        return (times(root, factor), times(factor, inverse)), None
+
+    scaled = divide_or(0, a, safe_sqrt(abs_square(a).sum())) + FLOOR * identity
+    stretches = jnp.asarray(_stretches(), a.dtype)
+    return jax.lax.scan(step, (scaled, identity), stretches)[0][1]
+
+
+def within_one(x: jax.Array) -> jax.Array:
+    """`x` over its largest magnitude, so that products of it neither overflow nor vanish."""
+    # The callers' results do not depend on the scale, and `abs` has no slope at 0.
+    return divide_or(0, x, jnp.abs(jax.lax.stop_gradient(x)).max())
+
+
+def unit_spectral_norm(x: jax.Array) -> jax.Array:
+    """`x / (Σσ⁸ / Σσ⁴)^¼`, which is exact at rank 1 and for equal singular values `σ`."""
+    x = within_one(x)
+    gram = x @ x.conj().T if x.shape[0] < x.shape[1] else x.conj().T @ x
+    norm = safe_sqrt(abs_square(gram).sum())
+    gram = divide_or(0, gram, norm)
+    return divide_or(0, x, safe_sqrt(norm * safe_sqrt(abs_square(gram @ gram).sum())))

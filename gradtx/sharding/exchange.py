@@ -1,0 +1,222 @@
+"""Sending shards of matrices to their owners and back, inside `pmap` or `shard_map`."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.sharding.owners import Owners
+from gradtx.tree.matrices import Matrices, Matrix, Side
+from gradtx.tree.shards import (
+    MeshAxes,
+    Split,
+    as_varying,
+    gathered,
+    mesh_axes_of,
+    own_shard,
+    varying_axes,
+)
+
+State: TypeAlias = dict[str, jax.Array]
+# From one block of each operand and the block's state, to a block and the new state. A pytree.
+BlockFunction: TypeAlias = Callable[[Matrix, list[jax.Array], State], tuple[jax.Array, State]]
+_Moved: TypeAlias = tuple[Any, Callable[[Any], Any]]  # a value, and the way back for one like it
+
+# These bound the scratch memory: the elements in one exchange, and those worked on at once.
+_BUCKET, _BATCH = 2**26, 2**24
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sharded:
+    """An array, or this device's shard of it."""
+
+    array: Any
+    split: Split = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """One leaf's operands, which are shaped like it, and a state for each of its parts."""
+
+    matrices: Matrices = dataclasses.field(metadata={"static": True})
+    owners: Owners = dataclasses.field(metadata={"static": True})
+    operands: list[Sharded]
+    states: list[dict[str, Sharded]]
+
+
+def on_shards(function: BlockFunction, works: Sequence[Work], mesh_axes: MeshAxes) -> list[Work]:
+    """Each leaf's result as its one operand, with the new states.
+
+    Along those of `mesh_axes` that do not shard a leaf, its copies share out the work too.
+    """
+    done: dict[int, Work] = {}
+    for bucket in _buckets(works):
+        results = _exchange(function, [works[index] for index in bucket], mesh_axes)
+        done |= zip(bucket, results, strict=True)
+    return [done[index] for index in range(len(works))]
+
+
+def _buckets(works: Sequence[Work]) -> Iterator[list[int]]:
+    """Like leaves go together, so that layers that are not stacked keep all devices busy too."""
+    filling: dict[Hashable, list[int]] = {}
+    for index, work in enumerate(works):
+        arrays, structure = jax.tree.flatten(work)
+        kind = structure, *map(jax.typeof, arrays)
+        filling.setdefault(kind, []).append(index)
+        if len(filling[kind]) * arrays[0].size >= _BUCKET:
+            route = _Route(work, ())
+            strips = math.prod(jax.eval_shape(route.strips, arrays[0]).shape[: route.rank])
+            if len(filling[kind]) * strips % route.devices == 0:
+                yield filling.pop(kind)
+    yield from filling.values()
+
+
+class _Route:
+    """The way of one kind of leaf. It travels in strips: as few blocks as can be separated."""
+
+    def __init__(self, work: Work, mesh_axes: MeshAxes) -> None:
+        self.matrices, self.owners = work.matrices, work.owners
+        self.sizes = {axis: jax.lax.axis_size(axis) for axis in sum(self.owners.split, ())}
+        self.spare = tuple(axis for axis in mesh_axes if axis not in self.sizes)
+        self.devices = math.prod(self.sizes[axis] for axis in self.owners.cuts)
+        self.rank = len(self.matrices.grids[0])
+        self.home = self.owners.home(self.matrices.grids[0], self.sizes)
+
+    def strips(self, shard: jax.Array) -> jax.Array:
+        """The grid's axes, and then those of a strip."""
+        axes, first = self.matrices.axes, self.rank - 2
+        x = shard.transpose(axes.stack + axes.inputs + axes.outputs)
+        for place, side in enumerate((self.matrices.rows, self.matrices.columns[0])):
+            count = len(self.owners.sides[place])
+            if self.owners.separable[place]:
+                x, count = side.cut(jax.lax.collapse(x, first, first + count), first), 1
+            else:
+                x = jnp.expand_dims(x, first)
+            x, first = jnp.moveaxis(x, first, self.rank - 2 + place), first + 1 + count
+        return x
+
+    def _state_strips(self, state: jax.Array) -> jax.Array:
+        """The same for a state, whose strip has rows and columns of blocks."""
+        stack, own = state.shape[: self.rank - 2], state.shape[self.rank :]
+        counts = zip(state.shape[self.rank - 2 : self.rank], self.owners.separable, strict=True)
+        rows, columns = ((n, 1) if apart else (1, n) for n, apart in counts)
+        return state.reshape(*stack, *rows, *columns, *own).swapaxes(self.rank - 1, self.rank)
+
+    def _sent(self, strips: list[jax.Array], split: Split) -> jax.Array:
+        """All strips along one axis. If they are shards, only this device's, but whole."""
+        shares = self.devices if any(split) and self.home is not None else 1
+        shape = (shares, -1, *strips[0].shape[self.rank :])
+        x = jnp.concatenate([jnp.moveaxis(s, self.home or 0, 0).reshape(shape) for s in strips], 1)
+        x = _padded(jax.lax.collapse(x, 0, 2), self.devices if any(split) else 1)
+        for axis, cuts in enumerate(split, start=1):
+            x = jax.lax.all_to_all(x, cuts, 0, axis, tiled=True) if cuts else x
+        return x
+
+    def send(self, operands: Sequence[Sharded]) -> _Moved:
+        sides = zip(self.owners.sides, self.owners.separable, strict=True)
+        split = sum((((),) if apart else side for side, apart in sides), ())
+        shards = [as_varying(each.array, tuple(self.sizes)) for each in operands]
+        sent = _rearranged(lambda xs: self._sent(list(map(self.strips, xs)), split), shards)
+        return _shared(sent, self.spare)
+
+    def send_state(self, states: Sequence[Sharded]) -> _Moved:
+        split = ((), (), *states[0].split[self.rank :])
+        shards = [as_varying(each.array, mesh_axes_of(each.split)) for each in states]
+        sent = _rearranged(lambda xs: self._sent(list(map(self._state_strips, xs)), split), shards)
+        is_replicated = self.home is None and not any(split)
+        return _shared(_shared(sent, self.owners.cuts if is_replicated else ()), self.spare)
+
+
+def _exchange(function: BlockFunction, works: list[Work], mesh_axes: MeshAxes) -> list[Work]:
+    first, route = works[0], _Route(works[0], mesh_axes)
+    operands = [route.send(each) for each in zip(*(work.operands for work in works), strict=True)]
+    states = [
+        {name: route.send_state([work.states[part][name] for work in works]) for name in fields}
+        for part, fields in enumerate(first.states)
+    ]
+    result, new = _on_strips(
+        function,
+        [strips for strips, _ in operands],
+        [{name: strips for name, (strips, _) in part.items()} for part in states],
+        first.matrices,
+        first.owners.separable,
+    )
+    returned = (
+        operands[0][1](result),
+        [
+            {name: back(strips[name]) for name, (_, back) in part.items()}
+            for part, strips in zip(states, new, strict=True)
+        ],
+    )
+    structure: Any = jax.tree.structure(dataclasses.replace(first, operands=first.operands[:1]))
+    arrays = jax.tree.leaves(returned)
+    return [structure.unflatten(arrays[i :: len(works)]) for i in range(len(works))]
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _on_strips(
+    function: BlockFunction,
+    operands: list[jax.Array],
+    states: list[State],
+    matrices: Matrices,
+    separable: tuple[bool, bool],
+) -> tuple[jax.Array, list[State]]:
+    def in_strip(side: Side, apart: bool) -> Side:
+        return Side(side.length, 1, side.length) if apart else side
+
+    rows = in_strip(matrices.rows, separable[0])
+    columns = [in_strip(side, separable[1]) for side in matrices.columns]
+
+    def blocks(strips: jax.Array) -> list[jax.Array]:
+        ends = list(itertools.accumulate(side.size for side in columns))
+        parts = jnp.split(strips.reshape(len(strips), rows.size, -1), ends[:-1], axis=2)
+        grids = (rows.cut(side.cut(x, 2), 1) for x, side in zip(parts, columns, strict=True))
+        return [jax.lax.collapse(grid.swapaxes(2, 3), 0, 3) for grid in grids]
+
+    results, new_states = [], []
+    for side, state, *own in zip(matrices.columns, states, *map(blocks, operands), strict=True):
+        matrix = Matrix(matrices.rows.size, side.size, matrices.rows.blocks * side.blocks)
+        flat = {name: jax.lax.collapse(x, 0, 3) for name, x in state.items()}
+        result, new = _in_batches(functools.partial(function, matrix), own, flat)
+        results.append(result)
+        new_states.append({name: new[name].reshape(x.shape) for name, x in state.items()})
+    return _rearranged(blocks, operands[0])[1](results), new_states
+
+
+def _in_batches(function: Callable[..., Any], blocks: list[jax.Array], state: State) -> Any:
+    count, most = len(blocks[0]), max(_BATCH // max(blocks[0].shape[1:]) ** 2, 1)
+    if count <= most:
+        return jax.vmap(function)(blocks, state)
+    size = max(n for n in range(1, most + 1) if count % n == 0)
+    return jax.lax.map(lambda each: function(*each), (blocks, state), batch_size=size)
+
+
+def _padded(x: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(x, [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1))
+
+
+def _rearranged(move: Callable[[Any], Any], tree: Any) -> _Moved:
+    """`move` only reorders elements and adds zeros, so its transpose undoes it."""
+
+    def back(moved: Any) -> Any:
+        axes = tuple(set().union(*map(varying_axes, jax.tree.leaves((tree, moved)))))
+        like, moved = jax.tree.map(lambda x: as_varying(x, axes), (tree, moved))
+        return jax.linear_transpose(move, like)(moved)[0]
+
+    return move(tree), back
+
+
+def _shared(moved: _Moved, axes: MeshAxes) -> _Moved:
+    """Go on with this device's share of strips that all devices along `axes` have."""
+    strips, back = moved
+    if not axes:
+        return moved
+    own = own_shard(_padded(strips, jax.lax.axis_size(axes)), [axes])
+    return own, lambda done: back(gathered(done, axes, 0)[: len(strips)])
