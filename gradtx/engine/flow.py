@@ -1,6 +1,7 @@
 """The updates on their way through a transform, during one call of `update`."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,6 +15,17 @@ from gradtx.engine.leaf_step import LeafStep, Moments, RuleCall
 from gradtx.engine.scope import Scope
 from gradtx.tree.paths import FlatTree
 from gradtx.tree.shards import mesh_axes_of, varying_axes
+
+
+@dataclasses.dataclass
+class Gate:
+    """A caller's word that it will keep the old state unless `is_open`.
+
+    A stage that does so itself can update a large state in place. It lists those arrays in `kept`.
+    """
+
+    is_open: jax.Array
+    kept: list[jax.Array] = dataclasses.field(default_factory=list)
 
 
 class Flow:
@@ -30,6 +42,7 @@ class Flow:
         self.tree = FlatTree(updates)
         self.param_tree = None if params is None else FlatTree(params)
         self.keywords = dict(keywords)
+        self.gate: Gate | None = None
         self.params: dict[int, Any] = {}
         self.dtypes: dict[int, Any] = {}  # in which each update is handed on
         self._updates: dict[int, Any] = dict(enumerate(self.tree.leaves))

@@ -29,6 +29,11 @@ class Stage(abc.ABC):
     def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
         """Queue or do one step's work on the leaves of `scope`."""
 
+    def update(self, flow: Flow, state: Any) -> tuple[PyTree, Any]:
+        """One whole step."""
+        pending = self.run(flow, flow.scope, state)
+        return flow.result(), pending()
+
     def children(self) -> tuple["Stage", ...]:
         """The stages directly inside this one."""
         return ()
@@ -75,9 +80,7 @@ class _Update:
     def __call__(
         self, updates: PyTree, state: Any, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, Any]:
-        flow = Flow(self.name, updates, params, keywords)
-        pending = self.stage.run(flow, flow.scope, state)
-        return flow.result(), pending()
+        return self.stage.update(Flow(self.name, updates, params, keywords), state)
 
     def __repr__(self) -> str:
         return f"<update of gradtx.{self.name}>"

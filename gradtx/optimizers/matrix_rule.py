@@ -1,6 +1,7 @@
 """Lifts the maths of one matrix to a transform of trees."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -80,6 +81,7 @@ class _BlockCall:
     beside: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     options: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})
     inputs: Moments
+    is_open: jax.Array | None
 
     def __call__(self, matrix: Matrix, blocks: list[jax.Array], state: Moments) -> Any:
         update, *others = blocks
@@ -91,11 +93,16 @@ class _BlockCall:
         for name, old in given.items():
             if name not in returned or jnp.shape(returned[name]) != old.shape:
                 raise TypeError(f"per_matrix: the rule must return {name} of shape {old.shape}.")
-        return result.astype(update.dtype), {k: new[k].astype(x.dtype) for k, x in state.items()}
+        new = {name: new[name].astype(old.dtype) for name, old in state.items()}
+        if self.is_open is not None:
+            new = jax.tree.map(functools.partial(jnp.where, self.is_open), new, state)
+        return result.astype(update.dtype), new
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _PerMatrix(Stage):
+class PerMatrix(Stage):
+    """The stage behind `per_matrix`."""
+
     name: str
     rule: MatrixRule
     init_state: Callable[[Blocks], Any]
@@ -152,11 +159,14 @@ class _PerMatrix(Stage):
             works.append(Work(matrices[index], owners, arrays, states))
         own, scalars = self.begin(own)
         arguments = options_and_inputs({**self.constants, **scalars})
-        results = devices.map(_BlockCall(self.rule, tuple(self.beside), *arguments), works)
+        is_open = None if flow.gate is None else flow.gate.is_open
+        results = devices.map(_BlockCall(self.rule, tuple(self.beside), *arguments, is_open), works)
         new: dict[Keys, Any] = {}
         for index, result in zip(views, results, strict=True):
             flow.put(index, result.operands[0].array)
             new |= zip(places[index], result.states, strict=True)
+        if flow.gate is not None:
+            flow.gate.kept += jax.tree.leaves(list(new.values()))
         fields = {f: old[f].replace({k: each[f].array for k, each in new.items()}) for f in old}
         own = own._replace(**fields) if fields else own
         return lambda: BesideState(own, {k: f() for k, f in pending.items()}) if pending else own
@@ -214,4 +224,4 @@ def per_matrix(
     """
     stages = {name: as_stage(f"beside[{name!r}]", tx) for name, tx in (beside or {}).items()}
     given = rule, init, begin, constants or {}, stages, block_size
-    return as_transform(_PerMatrix(checks.caller(), *given, AxisSpec.of(stacked, axes)))
+    return as_transform(PerMatrix(checks.caller(), *given, AxisSpec.of(stacked, axes)))

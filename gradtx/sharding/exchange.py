@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -27,8 +27,8 @@ State: TypeAlias = dict[str, jax.Array]
 BlockFunction: TypeAlias = Callable[[Matrix, list[jax.Array], State], tuple[jax.Array, State]]
 _Moved: TypeAlias = tuple[Any, Callable[[Any], Any]]  # a value, and the way back for one like it
 
-# These bound the scratch memory: the elements in one exchange, and those worked on at once.
-_BUCKET, _BATCH = 2**26, 2**24
+# The elements that an owner works on at once. This bounds a rule's scratch memory.
+_BATCH = 2**24
 
 
 @jax.tree_util.register_dataclass
@@ -51,34 +51,7 @@ class Work:
     states: list[dict[str, Sharded]]
 
 
-def on_shards(function: BlockFunction, works: Sequence[Work], mesh_axes: MeshAxes) -> list[Work]:
-    """Each leaf's result as its one operand, with the new states.
-
-    Along those of `mesh_axes` that do not shard a leaf, its copies share out the work too.
-    """
-    done: dict[int, Work] = {}
-    for bucket in _buckets(works):
-        results = _exchange(function, [works[index] for index in bucket], mesh_axes)
-        done |= zip(bucket, results, strict=True)
-    return [done[index] for index in range(len(works))]
-
-
-def _buckets(works: Sequence[Work]) -> Iterator[list[int]]:
-    """Like leaves go together, so that layers that are not stacked keep all devices busy too."""
-    filling: dict[Hashable, list[int]] = {}
-    for index, work in enumerate(works):
-        arrays, structure = jax.tree.flatten(work)
-        kind = structure, *map(jax.typeof, arrays)
-        filling.setdefault(kind, []).append(index)
-        if len(filling[kind]) * arrays[0].size >= _BUCKET:
-            route = _Route(work, ())
-            strips = math.prod(jax.eval_shape(route.strips, arrays[0]).shape[: route.rank])
-            if len(filling[kind]) * strips % route.devices == 0:
-                yield filling.pop(kind)
-    yield from filling.values()
-
-
-class _Route:
+class Route:
     """The way of one kind of leaf. It travels in strips: as few blocks as can be separated."""
 
     def __init__(self, work: Work, mesh_axes: MeshAxes) -> None:
@@ -88,6 +61,10 @@ class _Route:
         self.devices = math.prod(self.sizes[axis] for axis in self.owners.cuts)
         self.rank = len(self.matrices.grids[0])
         self.home = self.owners.home(self.matrices.grids[0], self.sizes)
+        self.sharers = self.devices * math.prod(map(jax.lax.axis_size, self.spare))
+
+    def count(self, shard: jax.Array) -> int:
+        return math.prod(jax.eval_shape(self.strips, shard).shape[: self.rank])
 
     def strips(self, shard: jax.Array) -> jax.Array:
         """The grid's axes, and then those of a strip."""
@@ -134,8 +111,9 @@ class _Route:
         return _shared(_shared(sent, self.owners.cuts if is_replicated else ()), self.spare)
 
 
-def _exchange(function: BlockFunction, works: list[Work], mesh_axes: MeshAxes) -> list[Work]:
-    first, route = works[0], _Route(works[0], mesh_axes)
+def exchange(function: BlockFunction, works: list[Work], mesh_axes: MeshAxes) -> list[Work]:
+    """Apply `function` to like leaves. Each gets its result as its one operand, and new states."""
+    first, route = works[0], Route(works[0], mesh_axes)
     operands = [route.send(each) for each in zip(*(work.operands for work in works), strict=True)]
     states = [
         {name: route.send_state([work.states[part][name] for work in works]) for name in fields}

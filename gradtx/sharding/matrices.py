@@ -14,7 +14,8 @@ from jax.sharding import AbstractMesh
 from gradtx.base import PyTree
 from gradtx.base.context import setting
 from gradtx.engine import Scope
-from gradtx.sharding.exchange import BlockFunction, Sharded, Work, on_shards
+from gradtx.sharding.buckets import on_shards
+from gradtx.sharding.exchange import BlockFunction, Sharded, Work
 from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of
 from gradtx.sharding.owners import Owners
 from gradtx.tree import Axes, Keys

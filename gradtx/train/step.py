@@ -13,7 +13,9 @@ from gradtx.base.dtypes import is_key, is_low_precision, typed_like, widen_tree
 from gradtx.base.numerics import divide_or, increment, zero_count
 from gradtx.combinators.bad_steps import judge, no_skips
 from gradtx.combinators.example_count import count_skipped
-from gradtx.engine import Scope
+from gradtx.engine import Flow, Scope, as_stage
+from gradtx.engine.flow import Gate
+from gradtx.optimizers.matrix_rule import PerMatrix
 from gradtx.optimizers.metrics import metrics as optimizer_metrics
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import first_masters, read_masters, write_masters
@@ -120,9 +122,10 @@ class Training:
             probe = sorted(
                 (i for i in unfrozen if means.grads[i].size), key=lambda i: means.grads[i].size
             )[:1]
-            # A CPU must decide first. All of this trial but one leaf is dead code.
+            # A branch or a gate must be decided first. All of this trial but one leaf is dead code.
+            decides_first = self.on_cpu or as_stage("tx", self.tx).holds(PerMatrix)
             only = [g if i in probe else jnp.zeros_like(g) for i, g in enumerate(means.grads)]
-            new = moved(means._replace(grads=only) if self.on_cpu else means)
+            new = moved(means._replace(grads=only) if decides_first else means)
             is_sound = _is_sound(state, new, probe)
             problem = jnp.where(usable & ~is_sound, Problem.UPDATE, problem)
             good, skips = judge(
@@ -133,8 +136,13 @@ class Training:
                 new = jax.lax.cond(good, lambda: moved(means), lambda: state)
             else:
                 # On a GPU a branch would make the host wait, and a select fuses into the update.
+                gate = Gate(good)
+                new = moved(means, gate) if decides_first else new
+                kept = set(map(id, gate.kept))
                 new = jax.tree.map(
-                    lambda a, b: a if is_key(a) else jnp.where(good, a, b), new, state
+                    lambda a, b: a if is_key(a) or id(a) in kept else jnp.where(good, a, b),
+                    new,
+                    state,
                 )
             opt_state = count_skipped(new.opt_state, jnp.where(good, 0, means.weight))
             new = new._replace(skips=skips, opt_state=opt_state)
@@ -147,11 +155,19 @@ class Training:
         return new._replace(step=increment(state.step)), metrics, means.aux, problem
 
     def _moved(
-        self, layout: Layout, state: TrainState, weights: PyTree, keywords: Any, means: Means
+        self,
+        layout: Layout,
+        state: TrainState,
+        weights: PyTree,
+        keywords: Any,
+        means: Means,
+        gate: Gate | None = None,
     ) -> TrainState:
         """The state after an update. The optimizer sees no dtype below float32."""
         gradient = gradient_tree(state.params, means.grads)
-        updates, opt_state = self.tx.update(gradient, state.opt_state, weights, **keywords)
+        flow = Flow("data_parallel", gradient, weights, keywords)
+        flow.gate = gate
+        updates, opt_state = as_stage("tx", self.tx).update(flow, state.opt_state)
         leaves = (
             dict(enumerate(trained_leaves(apply_updates(weights, updates)))) | means.overwritten
         )
