@@ -1,13 +1,18 @@
-"""The contenders. All but the recipe warm up for a tenth of the run, then fall straight to 0."""
+"""The contenders. All but the recipe warm up, and then fall straight to 0."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import optax
+
 import gradtx
 from benchmarks.study.runs import Trainer
+from benchmarks.study.workloads import WORKLOADS
 
-FACTORS = (1, 8, 64, 256)
+FACTORS = (1, 8, 64, 128, 256)
 
 
 def _rate(peak: Any, length: float, first: Any = 0.0) -> Any:
@@ -30,36 +35,63 @@ def _adascale(trainer: Trainer, rate: Any, b1: Any, b2: Any) -> Any:
     return gradtx.count_examples(lambda seen: gradtx.adascale(schedule(seen), base, b1))
 
 
-def _adam(trainer: Trainer, rate: Any, b1: Any, b2: Any) -> Any:
-    return gradtx.adam(_rate(rate, trainer.steps), b1, b2)
+def _lars(trainer: Trainer, rate: Any, b1: Any, b2: Any) -> Any:
+    schedule = _rate(rate, trainer.steps)
+    return gradtx.lars(schedule, trust_coefficient=0.01, momentum=b1, exclude=gradtx.vectors)
 
 
-def _lars(exclude: Any) -> Callable[..., Any]:
-    return lambda trainer, rate, b1, b2: gradtx.lars(
-        _rate(rate, trainer.steps), trust_coefficient=0.01, momentum=b1, exclude=exclude
-    )
+def _lamb(trainer: Trainer, rate: Any, b1: Any, b2: Any) -> Any:
+    return gradtx.lamb(_rate(rate, trainer.steps), b1, b2, exclude=gradtx.vectors)
 
 
-def _lamb(exclude: Any) -> Callable[..., Any]:
-    return lambda trainer, rate, b1, b2: gradtx.lamb(
-        _rate(rate, trainer.steps), b1, b2, exclude=exclude
-    )
+def _rival(build: Callable[..., Any]) -> Callable[..., Any]:
+    """One of Optax's, after clipping. `decay` is `ηλT`, and `warmup` a share of the run."""
+
+    def rival(
+        trainer: Trainer, rate: Any, b1: Any, b2: Any, decay: Any, clip: Any, warmup: Any
+    ) -> Any:
+        steps, rise = trainer.steps, warmup * trainer.steps
+
+        def schedule(step: Any) -> Any:
+            return rate * jnp.minimum((step + 1) / (rise + 1), (steps - step) / (steps - rise))
+
+        def axes(params: Any) -> Any:
+            found = gradtx.find_axes(params, stacked=trainer.workload.stacked).values()
+            return jax.tree.unflatten(jax.tree.structure(params), found)
+
+        tx = build(schedule, b1, b2, decay / (rate * steps), axes)
+        return optax.chain(optax.clip_by_global_norm(clip), tx)
+
+    return rival
 
 
-def _muon(trainer: Trainer, rate: Any, b1: Any, b2: Any) -> Any:
-    return gradtx.muon(
-        _rate(rate, trainer.steps),
+def _adamw(rate: Any, b1: Any, b2: Any, decay: Any, axes: Any) -> Any:
+    def matrices(params: Any) -> Any:
+        return jax.tree.map(lambda each: each.kind != "vector", axes(params))
+
+    return optax.adamw(rate, b1, b2, 1e-12, weight_decay=decay, mask=matrices)
+
+
+def _muon(hidden_only: bool) -> Callable[..., Any]:
+    def numbers(each: gradtx.Axes) -> Any:
+        is_muons = each.kind == "matrix" if hidden_only else each.kind != "vector"
+        return optax.contrib.MuonDimensionNumbers(each.inputs, each.outputs) if is_muons else None
+
+    return lambda rate, b1, b2, decay, axes: optax.contrib.muon(
+        rate,
         beta=b1,
+        eps=1e-12,
+        weight_decay=decay,
         adam_b1=b1,
         adam_b2=b2,
         consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map(numbers, axes(params)),
     )
 
 
-def _recipe(**overrides: Any) -> Callable[..., Any]:
-    return lambda trainer: gradtx.large_batch_optimizer(
-        trainer.batch_size, trainer.steps, **overrides
-    )
+def recipe(trainer: Trainer, **overrides: Any) -> Any:
+    size, stacked = trainer.batch_size, trainer.workload.stacked
+    return gradtx.large_batch_optimizer(size, trainer.steps, stacked=stacked, **overrides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,29 +99,39 @@ class Method:
     """A kind of optimizer, and where its settings come from.
 
     Attributes:
+        factors: The multiples of the base batch at which it runs.
         first_rate: Where the search starts at the base batch. With None there is no search.
+        is_rival: Whether the search covers weight decay, clipping and warm-up too.
         settings_from: The method whose best settings at the base batch this one takes.
-        factors: The multiples of the base batch at which it runs; by default all.
+        share: How much of the workload's epochs it gets.
+        workloads: Where it runs; by default everywhere.
     """
 
     build: Callable[..., Any]
+    factors: tuple[int, ...]
     first_rate: float | None = None
+    is_rival: bool = False
     settings_from: str | None = None
-    factors: tuple[int, ...] = FACTORS
     needs_noise: bool = False
+    share: float = 1.0
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
 
 
+_TEXT, _FIRST = ("transformer", "wide", "llama"), ("transformer", "mlp", "convnet")
+_LARGER = (8, 64, 256)
 METHODS = {
-    "Adam": Method(_adam, 0.002),
-    "Recipe": Method(_recipe()),
-    "LAMB": Method(_lamb(gradtx.vectors), 0.005),
-    "Muon": Method(_muon, 0.002),
-    "LARS": Method(_lars(gradtx.vectors), 0.1),
-    "SGD": Method(_sgd, 0.05, factors=(1,)),
-    "SGD, same rate": Method(_sgd, settings_from="SGD", factors=FACTORS[1:]),
-    "SGD, linear rule": Method(_linearly_scaled, settings_from="SGD", factors=FACTORS[1:]),
-    "AdaScale": Method(_adascale, settings_from="SGD", factors=FACTORS[1:], needs_noise=True),
-    "Recipe with AdamW": Method(_recipe(method="adamw"), factors=(64,)),
-    "LAMB, none excluded": Method(_lamb(None), 0.005, factors=(64,)),
-    "LARS, none excluded": Method(_lars(None), 0.1, factors=(64,)),
+    "Recipe": Method(recipe, FACTORS),
+    "Recipe in half the steps": Method(recipe, (64,), share=0.5, workloads=_TEXT),
+    "Optax AdamW": Method(_rival(_adamw), (1, 64), 0.004, True),
+    "Optax Muon": Method(_rival(_muon(hidden_only=True)), (64,), 0.004, True),
+    "Optax Muon on all matrices": Method(
+        _rival(_muon(hidden_only=False)), (64,), 0.004, True, workloads=("transformer", "llama")
+    ),
+    "LAMB": Method(_lamb, (1, *_LARGER), 0.005, workloads=_FIRST),
+    "LARS": Method(_lars, (1, *_LARGER), 0.1, workloads=_FIRST),
+    "SGD": Method(_sgd, (1,), 0.05, workloads=_FIRST),
+    "SGD with the linear rule": Method(
+        _linearly_scaled, _LARGER, settings_from="SGD", workloads=_FIRST
+    ),
+    "AdaScale": Method(_adascale, _LARGER, settings_from="SGD", needs_noise=True, workloads=_FIRST),
 }

@@ -41,6 +41,7 @@ class Trainer:
         batch_size: The rows in a step.
         build: `build(trainer, **settings)` returns the optimizer. The settings are traced.
         noise_scale: Whether to measure the gradient's noise.
+        steps: The run's length; by default, that of the workload's epochs.
     """
 
     def __init__(
@@ -50,11 +51,12 @@ class Trainer:
         batch_size: int,
         build: Callable[..., Any],
         noise_scale: bool = False,
+        steps: int | None = None,
     ) -> None:
         self.workload, self.batch_size = workload, batch_size
         self.splits = splits_of(workload.load, folder)
         self.rows = len(self.splits["training"]["targets"])
-        self.steps = round(workload.epochs * self.rows / batch_size)
+        self.steps = steps or round(workload.epochs * self.rows / batch_size)
         self._build, self._noise_scale = build, noise_scale
         self._init = jax.jit(lambda s, p, m: self._data_parallel(s).init(p, model_state=m))
         self._advance = jax.jit(self._scan, donate_argnums=1)

@@ -1,5 +1,6 @@
 """Tuning one method at one batch size, on the validation split."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,6 +14,19 @@ from benchmarks.study.workloads import Workload
 TRIALS = 5
 STRIDE = 2
 MEMORIES = [{"b1": 0.9, "b2": 0.999}, {"b1": 0.8, "b2": 0.95}]
+
+
+# A rival starts from the first of each. After the learning rate, it tries the others in turn.
+EXTRAS = {"decay": (2.0, 0.5, 6.0), "clip": (1.0, 0.001), "warmup": (0.1, 0.25)}
+RIVAL_TRIALS = TRIALS + sum(len(values) - 1 for values in EXTRAS.values())
+
+
+def wider_search(badness: Callable[[Settings], float], rate: float) -> Settings:
+    first = {name: values[0] for name, values in EXTRAS.items()}
+    best = first | search(lambda settings: badness(first | settings), rate)
+    for name, values in EXTRAS.items():
+        best = min((best | {name: value} for value in values), key=badness)
+    return best
 
 
 def search(badness: Callable[[Settings], float], rate: float) -> Settings:
@@ -31,10 +45,19 @@ def search(badness: Callable[[Settings], float], rate: float) -> Settings:
 
 
 def badness_of(workload: Workload, record: Record) -> float:
-    scores = record["validation"]
-    if not math.isfinite(scores["loss"]):
+    if not math.isfinite(loss := record["validation_loss"]):
         return math.inf
-    return scores["loss"] if workload.score == "loss" else -scores["accuracy"]
+    return -record["validation_accuracy"] if workload.score == "accuracy" else loss
+
+
+def scores_of(trainer: Trainer, settings: Settings, seed: int) -> Record:
+    """A whole run's scores, to the digits that are kept."""
+    state, _ = trainer.train(settings, seed)
+    return {"steps": trainer.steps} | {
+        f"{split}_{name}": round(score, 4)
+        for split in ("validation", "test")
+        for name, score in trainer.scores(state, split).items()
+    }
 
 
 class Cell:
@@ -47,7 +70,8 @@ class Cell:
     @functools.cached_property
     def trainer(self) -> Trainer:
         method, size = METHODS[self.method], self.factor * self.workload.base_batch
-        return Trainer(self.workload, self._data, size, method.build, method.needs_noise)
+        workload = dataclasses.replace(self.workload, epochs=method.share * self.workload.epochs)
+        return Trainer(workload, self._data, size, method.build, method.needs_noise)
 
     @functools.cached_property
     def settings(self) -> Settings:
@@ -61,17 +85,14 @@ class Cell:
         if self.factor > 1 and 1 in method.factors:
             rate = self._at_base(self.method).settings["rate"]
         rate = float(f"{rate * min(self.factor, 64) ** 0.4:.2g}")
-        return search(lambda settings: badness_of(self.workload, self.run(settings, 0)), rate)
+        walk = wider_search if method.is_rival else search
+        return walk(lambda settings: badness_of(self.workload, self.run(settings, 0)), rate)
 
     def _at_base(self, method: str) -> "Cell":
         return Cell(self.workload, method, 1, self._data, self._ledger)
 
     def run(self, settings: Settings, seed: int) -> Record:
-        def train() -> Record:
-            state, _ = self.trainer.train(settings, seed)
-            splits = ("validation", "test")
-            scores = {split: self.trainer.scores(state, split) for split in splits}
-            return {"steps": self.trainer.steps, **scores}
-
         key = {"workload": self.workload.name, "method": self.method, "factor": self.factor}
-        return self._ledger.once(key | {"seed": seed} | dict(sorted(settings.items())), train)
+        return self._ledger.once(
+            key | {"seed": seed} | settings, lambda: scores_of(self.trainer, settings, seed)
+        )

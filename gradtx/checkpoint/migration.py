@@ -46,7 +46,7 @@ def _map_entries(
 ) -> Any:
     """Replace each array of a state by what `function` makes of its entry."""
     if hasattr(node, "_fields"):
-        kind, roles, _ = declaration_of(node) or foreign_declaration(node)
+        kind, roles, *_ = declaration_of(node) or foreign_declaration(node)
         # Momentum after the learning rate, as in LARS, has another sign and unit than before it.
         kind += " after the learning rate" if kind == MOMENTUM and after_rate else ""
 

@@ -16,7 +16,7 @@ from gradtx.checkpoint.chunks import Shape
 from gradtx.checkpoint.folders import Folder
 from gradtx.checkpoint.leaves import TEXT, Target
 from gradtx.checkpoint.manifest import Damage, Entry, Manifest
-from gradtx.engine.state import instances
+from gradtx.engine.state import declaration_of, find_states, instances
 from gradtx.train.state import TrainState
 from gradtx.tree import FlatTree, Keys
 from gradtx.tree.paths import is_box
@@ -125,7 +125,8 @@ def _read(
     """Fill `values`. The checksums of format 1 are left for all processes to compare."""
     targets = {keys: Target(leaf) for keys, leaf in leaves.leaves_of(tree).items()}
     contents = manifest.read(folder)
-    entries = _match(folder, contents, targets, None if partial else _dispensable_masters(tree))
+    dispensable = None if partial else _dispensable_masters(tree)
+    entries = _match(folder, contents, targets, dispensable, _upgrades(tree, contents))
     wanted = [(entry, targets[entry.path].boxes(entry.shape)) for entry in entries]
     sums: format_1.Sums = {}
     is_old, stored = contents.version == 1, folder / folders.ARRAYS
@@ -155,11 +156,23 @@ def _dispensable_masters(target: FlatTree) -> set[Keys]:
     }
 
 
+def _upgrades(target: FlatTree, contents: Manifest) -> str:
+    """The advice of the target's states in whose place the checkpoint has something else."""
+    advice = set()
+    for place, state in find_states(target.tree, declaration_of):
+        if upgrade := declaration_of(state).upgrade:  # type: ignore[union-attr]
+            paths = (entry.path for entry in contents.entries)
+            fields = {path[len(place)] for path in paths if path[:-1][: len(place)] == place}
+            advice |= {f" {upgrade}"} if fields - set(state._fields) else set()
+    return "".join(sorted(advice))
+
+
 def _match(
     folder: epath.Path,
     contents: Manifest,
     targets: dict[Keys, Target],
     dispensable: set[Keys] | None,
+    advice: str,
 ) -> list[Entry]:
     """Each target's entry, once it is certain that nothing is lost unasked, or made up."""
     stored: dict[Keys, list[Entry]] = {}
@@ -190,7 +203,7 @@ def _match(
         f"{folder} does not match the target: {'; '.join(problems[:3])}"
         f"{f', and {len(problems) - 3} more' if len(problems) > 3 else ''}. Restore into the model "
         "and optimizer that saved it, or into some of its leaves with partial=True. "
-        "gradtx.adopt_state can then change the optimizer.",
+        f"gradtx.adopt_state can then change the optimizer.{advice}",
     )
     return entries
 

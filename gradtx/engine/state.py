@@ -21,6 +21,7 @@ class Declaration(NamedTuple):
     kind: str
     roles: Mapping[str, Role]
     metrics: Metrics | None = None
+    upgrade: str | None = None
 
     def fields(self, *roles: Role) -> list[str]:
         return [field for field, role in self.roles.items() if role in roles]
@@ -31,7 +32,7 @@ _declared: weakref.WeakKeyDictionary[type, Declaration] = weakref.WeakKeyDiction
 
 @checks.checked
 def declare_state(
-    kind: str, /, *, metrics: Metrics | None = None, **roles: str
+    kind: str, /, *, metrics: Metrics | None = None, upgrade: str | None = None, **roles: str
 ) -> Callable[[_State], _State]:
     """Say what each field of a state is, for `per_leaf`, sharding, `adopt_state` and `metrics`.
 
@@ -50,6 +51,7 @@ def declare_state(
     Args:
         kind: The algorithm's name. `adopt_state` moves fields between states of one kind.
         metrics: A function from the state to a dict of values, to show in place of its reports.
+        upgrade: Advice that `restore` gives if a checkpoint has something else in this place.
         **roles: The role of each field of the NamedTuple that this decorates.
 
     Examples:
@@ -67,7 +69,7 @@ def declare_state(
         if set(fields) != set(roles):
             raise TypeError(f"declare_state: give a role to each field of {state}: {fields}.")
         in_order: Any = {field: roles[field] for field in fields}
-        _declared[state] = Declaration(kind, in_order, metrics)
+        _declared[state] = Declaration(kind, in_order, metrics, upgrade)
         return state
 
     return declare

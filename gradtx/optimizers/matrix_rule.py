@@ -23,6 +23,7 @@ from gradtx.engine import (
 from gradtx.engine.leaf_step import in_precision_of
 from gradtx.engine.rule import Begin, options_and_inputs
 from gradtx.engine.state import declaration_of
+from gradtx.precision.optax_chain import is_optax_probe
 from gradtx.sharding.exchange import Sharded, Work
 from gradtx.sharding.matrices import Devices
 from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, FlatTree, Keys
@@ -44,6 +45,8 @@ class Blocks:
         It has the parameters' paths. A leaf's array has axes for its layers and experts, for the
         rows and columns of blocks, and then those of `first`. A fused matrix has a dict of parts.
         """
+        if is_optax_probe(self._scope.tree.tree):
+            return jnp.zeros(())  # so that `optax.tree_map_params` does not take this for a moment
         values = {}
         for index, matrices in self._matrices.items():
             param = self._scope.params[index]

@@ -3,12 +3,13 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from gradtx.base import checks
 
+Kind: TypeAlias = Literal["matrix", "embedding", "head", "vector"]
 _GROUPS = ("layers", "experts", "inputs", "outputs")
 
 
@@ -27,6 +28,7 @@ class Axes:
         parts: For a fused matrix, such as QKV, the sizes of its parts along the first output
             axis, or the number of equal parts. Each part is treated by itself.
         kind: Matrix optimizers leave a "vector" to Adam, whatever its rank.
+            `large_batch_optimizer` also has rules for an "embedding" and the output "head".
     """
 
     layers: Any = ()
@@ -34,7 +36,7 @@ class Axes:
     inputs: Any = ()
     outputs: Any = ()
     parts: Any = ()
-    kind: Literal["matrix", "embedding", "vector"] | None = None
+    kind: Kind | None = None
 
     def __post_init__(self) -> None:
         with checks.blaming("Axes"):
@@ -48,7 +50,7 @@ class Axes:
                 object.__setattr__(self, name, tuple(map(operator.index, numbers)))
             checks.require(all(size > 0 for size in self.parts), "parts must be above 0.")
             if self.kind is not None:
-                checks.one_of("kind", self.kind, ("matrix", "embedding", "vector"))
+                checks.one_of("kind", self.kind, get_args(Kind))
 
     def __repr__(self) -> str:
         return f"Axes({', '.join(f'{name}={value!r}' for name, value in self._said().items())})"

@@ -13,6 +13,7 @@ from gradtx.tree.axes import Axes
 from gradtx.tree.layouts import read_layouts
 from gradtx.tree.paths import FlatTree, Keys
 from gradtx.tree.patterns import Choice, counts_by_leaf, matching
+from gradtx.tree.roles import with_roles
 
 # Axes by glob. Where several globs match a leaf, the first to say a thing wins.
 AxesByGlob: TypeAlias = "Mapping[str, Axes] | AxisSpec | None"
@@ -67,10 +68,11 @@ class AxisSpec:
 
     def found(self, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:
         """What the user said and what is certain. An ambiguous leaf has no `kind`."""
-        found = read_layouts(tree, self._said(tree, among))
+        said = self._said(tree, among)
+        found = read_layouts(tree, said)
         for index, axes in found.items():
             self._check_parts(tree, index, axes)
-        return found
+        return with_roles(tree, found, said)
 
     def matrices(self, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:
         """The axes of the leaves that hold matrices. It refuses to guess."""

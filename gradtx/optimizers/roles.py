@@ -1,0 +1,169 @@
+"""The part of `large_batch_optimizer` that reads the model: a method and a step for each leaf."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.base.numerics import abs_square, safe_sqrt
+from gradtx.combinators.chain import chain, optimizer
+from gradtx.combinators.masks import Partition
+from gradtx.engine import (
+    Flow,
+    Leaf,
+    Moments,
+    Pending,
+    Scope,
+    Stage,
+    as_stage,
+    as_transform,
+    declare_state,
+    per_leaf,
+)
+from gradtx.optimizers.adam import scale_by_adam
+from gradtx.optimizers.learning_rate import multiply, scale_by_learning_rate
+from gradtx.optimizers.muon import muon_momentum
+from gradtx.optimizers.newton_schulz import orthogonalise
+from gradtx.optimizers.shampoo import scale_by_shampoo
+from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.tree import Axes, AxisSpec, Selection
+from gradtx.tree.matrices import Matrices
+
+Method: TypeAlias = Literal["shampoo", "muon", "adamw"]
+
+_B2 = 0.95
+# Small, because the clipped gradient is.
+_EPS = 1e-12
+_LARGEST_BLOCK = 1024
+_LEAST_EMBEDDING = 0.01
+
+
+_UPGRADE = (
+    "If gradtx 0.2's large_batch_optimizer made this state: the recipe has changed, and the "
+    "changelog gives the chain that continues it."
+)
+
+
+@declare_state("large_batch_optimizer", upgrade=_UPGRADE, recipe_2="inner")
+class LargeBatchState(NamedTuple):
+    recipe_2: Any
+
+
+@declare_state("embedding_scale", first_rms="moment")
+class EmbeddingScaleState(NamedTuple):
+    first_rms: PyTree  # 0 until the first step
+
+
+def _unset(leaves: Scope) -> EmbeddingScaleState:
+    return EmbeddingScaleState(
+        leaves.full(0, jnp.float32, real=True, without=lambda shape, axes: axes.own(len(shape)))
+    )
+
+
+def _times_first_rms(g: jax.Array, leaf: Leaf, *, first_rms: jax.Array, factor: Scalar) -> Any:
+    own = leaf.axes.own(len(leaf.shape))
+    rms = jnp.maximum(safe_sqrt(leaf.mean(abs_square(leaf.param), own)), _LEAST_EMBEDDING)
+    first_rms = jnp.where(first_rms == 0, rms, first_rms)
+    return factor * first_rms * g, {"first_rms": first_rms}
+
+
+def _over_inputs(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
+    inputs, outputs = Matrices(leaf.shape, leaf.axes, None).sides
+    # An embedding is here as a tied head, which sums over its columns.
+    return factor / (outputs if leaf.axes.kind == "embedding" else inputs) * g, {}
+
+
+def _spectral(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
+    inputs, outputs = Matrices(leaf.shape, leaf.axes, None).sides
+    return factor * math.sqrt(min(4 * outputs / inputs, 1)) * g, {}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByRole(Stage):
+    """The recipe after clipping, which it builds when it sees the leaves."""
+
+    batch_size: int
+    tokens_per_example: int | None
+    method: Method | None
+    learning_rates: Mapping[Method, ScalarOrSchedule]
+    factors: Mapping[str, Scalar]
+    momentum: Scalar
+    weight_decay: ScalarOrSchedule
+    excluded: Selection
+    axes: AxisSpec
+
+    def init(self, scope: Scope) -> LargeBatchState:
+        return LargeBatchState(self._stage(scope).init(scope))
+
+    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        if not isinstance(state, LargeBatchState):
+            raise ValueError(f"large_batch_optimizer: its init did not make this state. {_UPGRADE}")
+        pending = self._stage(scope).run(flow, scope, state.recipe_2)
+        return lambda: LargeBatchState(pending())
+
+    @checks.blaming("large_batch_optimizer")
+    def _stage(self, scope: Scope) -> Stage:
+        rest = scope.apart_from(scope.chosen(self.excluded).active)
+        views = self.axes.matrices(scope.tree, rest.active)
+        sides = {i: Matrices(scope.tree.shapes[i], axes, None).sides for i, axes in views.items()}
+        roles: dict[int, Any] = dict.fromkeys(scope.active, "vector")
+        roles |= {index: axes.kind for index, axes in views.items()}
+        tables = [index for index, role in roles.items() if role == "embedding"]
+        if tables and "head" not in roles.values():
+            roles[max(tables, key=sides.__getitem__)] = "head"
+        width = max((min(sides[i]) for i in views if roles[i] == "matrix"), default=1)
+        tokens = self.batch_size * (self.tokens_per_example or (width if tables else 1))
+        method = self.method or _affordable(tokens, width)
+        spec = AxisSpec(reader=lambda tree, among: {i: views.get(i, Axes()) for i in among})
+        whitened = "shampoo_embedding" if method == "shampoo" else "adamw"
+        directions = {"matrix": method, "embedding": whitened, "head": "adamw", "vector": "adamw"}
+        return as_stage(
+            "the recipe",
+            optimizer(
+                _partition(self._directions(width, spec), {i: directions[roles[i]] for i in roles}),
+                _partition(self._sizes(method, spec), roles),
+                scale_by_learning_rate(self.learning_rates[method]),
+            ),
+        )
+
+    def _directions(self, width: int, spec: AxisSpec) -> dict[str, Transform]:
+        """All of them, used or not, so that the state's outline is the same for every model."""
+        beta, block_size = self.momentum, min(4 * width, _LARGEST_BLOCK)
+        shampoo = functools.partial(scale_by_shampoo, beta, beta, block_size=block_size, axes=spec)
+        return {
+            "shampoo": shampoo(),
+            "shampoo_embedding": shampoo(consistent_rms=1.0),
+            "muon": chain(muon_momentum(beta, None, True), orthogonalise(eps=_EPS, axes=spec)),
+            "adamw": scale_by_adam(beta, _B2, _EPS, nesterov=True),
+        }
+
+    def _sizes(self, method: Method, spec: AxisSpec) -> dict[str, Transform]:
+        def scaled(role: str, rule: Any, factor: float, **more: Any) -> Transform:
+            constants = {"factor": factor * self.factors[role]}
+            return per_leaf(rule, constants=constants, axes=spec, **more)
+
+        hidden = {"shampoo": (_spectral, 14), "muon": (_spectral, 5), "adamw": (_over_inputs, 64)}
+        decay = add_decayed_weights(self.weight_decay)
+        return {
+            "matrix": chain(scaled("matrix", *hidden[method]), decay),
+            "embedding": scaled("embedding", _times_first_rms, 30, init=_unset, needs_params=True),
+            "head": chain(scaled("head", _over_inputs, 64), decay),
+            "vector": scaled("vector", multiply, 1),
+        }
+
+
+def _partition(transforms: Mapping[str, Transform], labels: Mapping[int, str]) -> Transform:
+    stages: Any = {label: as_stage(label, tx) for label, tx in transforms.items()}
+    return as_transform(Partition(stages, lambda scope: labels))
+
+
+def _affordable(tokens: int, width: int) -> Method:
+    """The strongest method whose arithmetic stays below the gradient's, of 6 for each token."""
+    if tokens >= 128 * min(width, _LARGEST_BLOCK):
+        return "shampoo"
+    return "muon" if tokens >= 8 * width else "adamw"
