@@ -50,6 +50,7 @@ OPTIMIZERS = {
     "lamb": gradtx.lamb(
         0.05, eps=1e-3, weight_decay=0.1, stacked="blocks", max_grad_norm=0.1, record_ratios=True
     ),
+    "shampoo": gradtx.shampoo(0.05, eps=0.1, adam_eps=1e-3, block_size=8, stacked="blocks"),
     "optax": optax.chain(optax.clip_by_global_norm(0.1), optax.lars(10.0)),
 }
 MUON = gradtx.muon(0.05, eps=1e-3, weight_decay=0.1, stacked="blocks", exclude="embed")

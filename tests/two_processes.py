@@ -16,7 +16,7 @@ if __name__ == "__main__":
 
     import gradtx
     from gradtx.sharding.hosts import from_all_processes
-    from tests import mixing
+    from tests import mixing, tokens
     from tests.trees import assert_close
 
     device_put = jax.device_put
@@ -38,6 +38,14 @@ if __name__ == "__main__":
         params = from_all_processes(state.params, tiled=True)
         assert_close(params, mixing.on_one_device(loss_fn), 1e-4, 1e-5)
         print(name)
+
+    tx = tokens.OPTIMIZERS["shampoo"]
+    dp = gradtx.data_parallel(tokens.loss_fn, tx, shard="params")
+    own = [jax.tree.map(lambda x: np.split(x, 2)[process], batch) for batch in tokens.BATCHES]
+    state, _ = tokens.run(dp, jax.device_get(tokens.PARAMS), own)
+    ours = from_all_processes((state.params, state.opt_state), tiled=True)
+    assert_close(ours, tokens.on_one_device("shampoo")[:2], 1e-4, 1e-5)
+    print("shampoo")
 
     dp = gradtx.data_parallel(lambda w, x: jnp.mean((w - x) ** 2), gradtx.sgd(0.1))
     state = dp.init(0.0)

@@ -67,11 +67,9 @@ def _newton_schulz(x: jax.Array, coefficients: jax.Array) -> jax.Array:
 
 def _product_of_steps(gram: jax.Array, steps: Sequence[jax.Array]) -> jax.Array:
     """The matrix by which these steps multiply `X`, from `XXᵀ` alone."""
-    identity, product = jnp.eye(len(gram), dtype=gram.dtype), None
-    for a, b, c in steps:
-        step = a * identity + b * gram + c * (gram @ gram)
-        product, gram = step if product is None else step @ product, step @ gram @ step
-    return product  # type: ignore[return-value]
+    (a, b, c), *later = steps
+    step = a * jnp.eye(len(gram), dtype=gram.dtype) + b * gram + c * (gram @ gram)
+    return _product_of_steps(step @ gram @ step, later) @ step if later else step
 
 
 def _from_dimension_numbers(numbers: Any, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:

@@ -53,7 +53,7 @@ def large_batch_optimizer(
 ) -> Transform:
     """DOC."""
     root = math.sqrt(max(total_steps, _SHORTEST))
-    usual = min(0.18 / root, 0.001 * math.sqrt(batch_size))
+    usual = min(0.18 / root, 0.002 * math.sqrt(batch_size))
     if callable(learning_rate):
         checks.require(
             warmup_steps is None and decay_steps is None,
@@ -79,7 +79,7 @@ def large_batch_optimizer(
         method,
         rates,
         factors,
-        min(1 - 1.8 / root, 0.95) if momentum is None else momentum,
+        min(1 - 1.6 / root, 0.95) if momentum is None else momentum,
         min(2.5 / total_steps, 0.02) / usual
         if weight_decay is None
         else checks.rate("weight_decay", weight_decay),

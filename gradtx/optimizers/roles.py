@@ -152,7 +152,7 @@ class ByRole(Stage):
         return {
             "matrix": chain(scaled("matrix", *hidden[method]), decay),
             "embedding": scaled("embedding", _times_first_rms, 30, init=_unset, needs_params=True),
-            "head": chain(scaled("head", _over_inputs, 64), decay),
+            "head": chain(scaled("head", _over_inputs, 96), decay),
             "vector": scaled("vector", multiply, 1),
         }
 

@@ -23,7 +23,9 @@ def on_shards(function: BlockFunction, works: Sequence[Work], mesh_axes: MeshAxe
     last: dict[int, Work] = {}
     for bucket in _buckets(works, mesh_axes):
         own = [works[index] for index in bucket]
-        if len(own) * own[0].operands[0].array.size >= _BUCKET:
+        is_large = len(own) * own[0].operands[0].array.size >= _BUCKET
+        # A barrier would mark all its values as differing between the same devices.
+        if is_large and len(set(map(varying_axes, jax.tree.leaves((own, last))))) == 1:
             # Left free, XLA starts all exchanges at once, each with its own buffers.
             own, last = jax.lax.optimization_barrier((own, last))
             done, last = done | last, {}

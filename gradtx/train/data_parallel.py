@@ -185,6 +185,14 @@ class DataParallel:
         Only shapes are used, so `jax.eval_shape(dp.init, shapes)` will do for the state, and
         nothing is allocated. `batch` has the size of the global batch.
         """
+        program, (state, *rest) = self._described(state, batch, loss_args, tx_args)
+        problem = shape_of(Problem.NONE, program.whole)
+        return program.step.lower(jax.tree.leaves(state), *rest, problem)
+
+    def _described(
+        self, state: TrainState, batch: PyTree, loss_args: Keywords, tx_args: Keywords
+    ) -> tuple[Program, tuple[Any, ...]]:
+        """A step's program, and the shapes and shardings of its arguments."""
         program, size = self._program_of(state), batch_size_of("data_parallel", batch)
         check_divides(
             "data_parallel", size, self._layout.devices, self._training.objective.microbatches
@@ -194,10 +202,10 @@ class DataParallel:
             own = getattr(leaf, "sharding", None)
             return shape_of(leaf, own if getattr(own, "mesh", None) == self.mesh else program.whole)
 
-        return program.step.lower(
-            list(map(shape_of, jax.tree.leaves(state), program.flat_shardings)),
+        return program, (
+            jax.tree.map(shape_of, state, program.shardings),
             jax.tree.map(lambda leaf: shape_of(leaf, self._feeder.sharding), batch),
-            *jax.tree.map(described, (dict(loss_args or {}), dict(tx_args or {}), Problem.NONE)),
+            *jax.tree.map(described, (dict(loss_args or {}), dict(tx_args or {}))),
         )
 
     def plan(
@@ -223,7 +231,8 @@ class DataParallel:
         params = jax.tree.map(lambda x: shape_of(x, getattr(x, "sharding", None)), params)
         state = self.init(params, model_state=model_state, key=key)
         lowered = self.lower(state, batch, loss_args=loss_args, tx_args=tx_args)
-        return plan_of(lowered.compile(), state, self.mesh)
+        program, arguments = self._described(state, batch, loss_args, tx_args)
+        return plan_of(lowered.compile(), state, self.mesh, *program.flops(*arguments))
 
     def evaluate(
         self,

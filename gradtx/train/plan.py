@@ -17,7 +17,7 @@ _LARGE = 0.01
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """One device's costs, in bytes, read from the compiled step. It prints as a summary.
+    """One device's costs, read from the compiled step. Sizes are in bytes. It prints as a summary.
 
     Attributes:
         devices: How many there are, and of what kind.
@@ -27,6 +27,9 @@ class Plan:
         sent: The buffers of one step's collectives, with an all-reduce's counted twice.
         capacity: The memory that JAX may use on a device, if that is known.
         replicated: By path, the large arrays of the state that every device holds whole.
+        gradient_flops: The arithmetic of the matrix products and convolutions in a step's
+            gradient, with what is recomputed. It is read from the traced step.
+        optimizer_flops: The same for the optimizer, with any padding and repeated work.
     """
 
     devices: str
@@ -36,6 +39,8 @@ class Plan:
     sent: int
     capacity: int | None
     replicated: dict[str, int]
+    gradient_flops: int
+    optimizer_flops: int
 
     @property
     def fits(self) -> bool | None:
@@ -52,7 +57,12 @@ class Plan:
             f"  held between steps  {_text(self.held)}",
             f"  peak in a step      {_text(self.peak)} {verdict}",
             f"  sent in a step      {_text(self.sent)}",
+            f"  gradient's products {_text(self.gradient_flops, 'FLOP')}",
         ]
+        if self.optimizer_flops:
+            share = self.optimizer_flops / max(self.gradient_flops, 1)
+            own = _text(self.optimizer_flops, "FLOP")
+            lines.append(f"  optimizer's         {own}, or {share:.1%} of that")
         if largest := sorted(self.replicated.items(), key=lambda item: -item[1]):
             lines.append(
                 f"  replicated          {_text(sum(self.replicated.values()))} in large arrays:"
@@ -62,9 +72,9 @@ class Plan:
         return "\n".join(lines)
 
 
-def _text(size: int) -> str:
-    power = min(int(math.log(max(size, 1), 1000)), 3)
-    return f"{size / 1000**power:,.{1 if power else 0}f} {['B', 'kB', 'MB', 'GB'][power]}"
+def _text(size: int, unit: str = "B") -> str:
+    power = min(int(math.log(max(size, 1), 1000)), 3 if unit == "B" else 5)
+    return f"{size / 1000**power:,.{1 if power else 0}f} {' kMGTP'[power].strip()}{unit}"
 
 
 def _capacity(device: Any) -> int | None:
@@ -74,7 +84,9 @@ def _capacity(device: Any) -> int | None:
     return getattr(device, "device_memory_bytes_limit", None)
 
 
-def plan_of(compiled: jax.stages.Compiled, state: TrainState, mesh: Mesh) -> Plan:
+def plan_of(
+    compiled: jax.stages.Compiled, state: TrainState, mesh: Mesh, gradient: int, optimizer: int
+) -> Plan:
     """`state` has the shapes and shardings that `compiled` takes."""
     arrays = {"/".join(keys): leaf for keys, leaf in FlatTree(state).arrays().items()}
     sizes = {
@@ -94,4 +106,6 @@ def plan_of(compiled: jax.stages.Compiled, state: TrainState, mesh: Mesh) -> Pla
         replicated={
             path: sizes[path] for path in whole if mesh.size > 1 and sizes[path] >= _LARGE * held
         },
+        gradient_flops=gradient // mesh.size,
+        optimizer_flops=optimizer // mesh.size,
     )

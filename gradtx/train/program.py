@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,6 +21,7 @@ from gradtx.train.outputs import Outputs
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
 from gradtx.train.trained import trained_leaves
+from gradtx.tree.programs import flops
 from gradtx.tree.shards import with_auto_axes
 
 
@@ -86,6 +87,24 @@ class Program:
                 f"data_parallel: the step reports {taken[0]!r} itself. Rename it in aux."
             )
         return jax.tree.leaves(state), metrics | named, jnp.maximum(problem, found)
+
+    def flops(
+        self, state: TrainState, batch: PyTree, loss_args: Any, tx_args: Any
+    ) -> tuple[int, int]:
+        """Those of a step's gradients and of its optimizer, over all devices."""
+        # The trial that decides on skipping would count as a second update.
+        training = dataclasses.replace(self._training, skip_nonfinite=False)
+
+        def count(function: Callable[..., Any]) -> int:
+            run = with_auto_axes(lambda *given: function(*given) and (), self.layout.mesh, ())
+            with self.telling_splits():
+                return flops(jax.make_jaxpr(run)(state, batch, loss_args, tx_args))
+
+        def gradient(state: TrainState, batch: PyTree, loss_args: Any, _: Any) -> Any:
+            return self.layout.means(training.objective, training.inputs(state, loss_args), batch)
+
+        gradients = count(gradient) * (1 if training.sam_radius is None else 2)
+        return gradients, count(functools.partial(training.step, self.layout)) - gradients
 
     def check_first_batch(
         self, leaves: Sequence[Any], batch: PyTree, loss_args: Any, *rest: Any

@@ -1,17 +1,43 @@
 """Searching traced programs."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
 
 
+def _inside(eqn: Any) -> list[Any]:
+    return [each for each in jax.tree.leaves(list(eqn.params.values())) if hasattr(each, "eqns")]
+
+
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in jax.tree.leaves(list(eqn.params.values())):
-            if hasattr(inner, "eqns"):
-                yield from _equations(inner)
+        for inner in _inside(eqn):
+            yield from _equations(inner)
+
+
+def flops(jaxpr: Any) -> int:
+    """Those of matrix products and convolutions, over all devices. A `while` loop counts once."""
+    total = 0
+    for eqn in jaxpr.eqns:
+        name, params, inner = eqn.primitive.name, eqn.params, list(map(flops, _inside(eqn)))
+        if name == "dot_general":
+            left, (summed, _) = eqn.invars[0].aval, params["dimension_numbers"][0]
+            total += 2 * eqn.outvars[0].aval.size * math.prod(left.shape[a] for a in summed)
+        elif name == "ragged_dot_general":
+            total += 2 * eqn.invars[0].aval.size * eqn.outvars[0].aval.shape[-1]
+        elif name == "conv_general_dilated":
+            kernel, outputs = eqn.invars[1].aval, params["dimension_numbers"].rhs_spec[0]
+            products = eqn.outvars[0].aval.size * kernel.size // kernel.shape[outputs]
+            total += 2 * products // math.prod(params["lhs_dilation"])
+        elif name == "shard_map":
+            mesh = params["mesh"]
+            total += sum(inner) * math.prod(mesh.shape[a] for a in params["newly_manual_axes"])
+        else:
+            total += max(inner) if name == "cond" else sum(inner) * params.get("length", 1)
+    return total
 
 
 def any_value(jaxpr: Any, wanted: Callable[[Any], bool]) -> bool:

@@ -32,6 +32,8 @@ VALID = {name: cases[0] for name, cases in (TRANSFORMS | SCHEDULES).items()} | {
     "nesterov": (0.1,),
     "muon": (0.1,),
     "orthogonalise": (),
+    "shampoo": (0.1,),
+    "scale_by_shampoo": (),
     "large_batch_optimizer": (64, 100),
     "adascale": (0.1, 8),
     "track_noise": (),

@@ -11,8 +11,8 @@ from jax.sharding import AxisType
 from optax.contrib import MuonDimensionNumbers as Numbers
 
 import gradtx
+from gradtx.tree.programs import flops
 from tests import tokens
-from tests.tokens import mesh_of
 from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -152,33 +152,11 @@ def test_ones_own_loop_equals_one_device(mode):
     assert_close(actual, jax.jit(lambda p, g: first_update(tx, p, g))(params, grads), atol=2e-5)
 
 
-@pytest.mark.parametrize("shard", ["none", "state", "params", "shard_optimizer"])
-def test_no_device_repeats_anothers_matrix(shard, monkeypatch):
-    params = random_tree(0, {"blocks": (4, 4, 4), "others": [(4, 8), (8, 12), (4, 12), (4, 16)]})
-    done = []
-    divisor = gradtx.optimizers.newton_schulz._divisor
-
-    def counted(x, *arguments):
-        jax.debug.callback(lambda d: done.extend([int(d)] * len(x)), jax.lax.axis_index("data"))
-        return divisor(x, *arguments)
-
-    monkeypatch.setattr(gradtx.optimizers.newton_schulz, "_divisor", counted)
-    tx = gradtx.muon(0.1, stacked="blocks")
-    if shard == "shard_optimizer":
-        split = gradtx.shard_optimizer(tx, "data")
-        jax.jit(
-            jax.shard_map(
-                lambda p: first_update(split, p, p),
-                mesh=mesh_of(4),
-                in_specs=P(),
-                out_specs=P(),
-                check_vma=False,
-            )
-        )(params)
-    else:
-        dp = gradtx.data_parallel(
-            lambda p, x: gradtx.global_norm(p), tx, mesh_of(4), shard=shard, skip_nonfinite=False
+def test_an_oblong_matrix_costs_less_than_in_optax():
+    grad = jnp.ones((64, 256))
+    with lenient():
+        ours, theirs = (
+            jax.make_jaxpr(lambda g, tx=tx: first_update(tx, g, g))(grad)
+            for tx in (gradtx.muon(1.0), optax.contrib.muon(1.0))
         )
-        dp.step(dp.init(params), np.ones(4))
-    jax.effects_barrier()
-    assert sorted(done) == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert flops(ours) < 0.7 * flops(theirs)

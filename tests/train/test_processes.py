@@ -47,4 +47,4 @@ def test_a_run_killed_during_a_save_resumes_on_other_devices(uninterrupted, tmp_
 def test_two_processes_are_exact_for_any_loss_and_refuse_uneven_batches():
     port = free_port()
     for output in launch("tests.two_processes", [port, 0], [port, 1]):
-        assert {"contrastive", "mixture", "uneven", "evaluate"} <= set(output.split())
+        assert {"contrastive", "mixture", "shampoo", "uneven", "evaluate"} <= set(output.split())

@@ -36,7 +36,7 @@ def test_data_parallel(name, shard, microbatches, devices):
 @DEVICES
 @MICROBATCHES
 @pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
-@pytest.mark.parametrize("name", ["sgd", "lamb"])
+@pytest.mark.parametrize("name", ["sgd", "lamb", "shampoo"])
 @pytest.mark.parametrize("mode", ["pmap", "shard_map", "shard_map unchecked"])
 def test_own_mapped_loop(mode, name, sharded, microbatches, devices):
     mesh = mesh_of(devices)
@@ -73,7 +73,7 @@ def test_own_mapped_loop(mode, name, sharded, microbatches, devices):
 
 @DEVICES
 @MICROBATCHES
-@pytest.mark.parametrize("name", ["sgd", "lamb"])
+@pytest.mark.parametrize("name", ["sgd", "lamb", "shampoo"])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_own_jit_loop(axis_type, name, microbatches, devices):
     mesh, tx = jax.make_mesh((devices,), ("data",), (axis_type,)), OPTIMIZERS[name]

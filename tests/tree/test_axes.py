@@ -167,6 +167,7 @@ def test_equinox_steps_as_flax_does():
 
 OPTIMIZERS = {
     "muon": lambda **told: gradtx.muon(0.1, weight_decay=0.1, **told),
+    "shampoo": lambda **told: gradtx.shampoo(0.1, eps=0.1, block_size=4, **told),
     "recipe": lambda **told: gradtx.large_batch_optimizer(64, 9, max_grad_norm=np.inf, **told),
     "lamb": lambda **told: gradtx.lamb(0.1, weight_decay=0.1, exclude=gradtx.vectors, **told),
     "lars": lambda **told: gradtx.lars(1.0, 0.1, trust_coefficient=0.1, **told),
