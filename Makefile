@@ -13,7 +13,8 @@ LONG := tests/train/test_split_matrix.py tests/test_language_model.py tests/test
 	tests/checkpoint/test_processes.py
 H100 := .venv-h100
 
-.PHONY: demo test test-long test-default-flags test-h100 lint docs bench accelerator h100 guide study
+.PHONY: demo test test-long test-default-flags test-h100 lint docs bench accelerator h100 guide study \
+	study-widths study-times
 
 demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
@@ -55,6 +56,9 @@ guide: $(READY)
 
 study: $(READY)
 	$(BIN)/python -m benchmarks.study $(ARGS)
+
+study-widths study-times: study-%: $(READY)
+	$(BIN)/python -m benchmarks.study.$* $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ Those files never change. For a new optimizer or format version, add files with
 `JAX_NUM_CPU_DEVICES=2 python -m tests.stored_states`, which leaves existing ones alone.
 """
 
+import re
 from pathlib import Path
 
 import flax.serialization
@@ -14,9 +15,19 @@ import numpy as np
 import gradtx
 from gradtx.checkpoint.manifest import FORMAT_VERSION
 from tests.catalogue import NOISE, with_keywords
+from tests.processes import ROOT
 from tests.trees import random_tree
 
 FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def changelog_names():
+    """What the changelog's code defines."""
+    text, names = (ROOT / "CHANGELOG.md").read_text("utf-8"), {}
+    exec("".join(re.findall(r"(?s)```python\n(.*?)```", text)), names)
+    return names
+
+
 RATE = gradtx.linear_schedule(0.1, 0.01, 10)
 OPTIMIZERS = {
     "sgd": gradtx.sgd(0.1, 0.9),
@@ -30,7 +41,9 @@ OPTIMIZERS = {
     "lamb": gradtx.lamb(RATE, max_grad_norm=1.0, record_ratios=True),
     "adafactor": gradtx.adafactor(RATE, 2, momentum=0.5),
     "muon": gradtx.muon(RATE, adam_learning_rate=0.01),
-    "large_batch_optimizer": gradtx.large_batch_optimizer(1024, 10),
+    "shampoo": gradtx.shampoo(RATE, eps=0.1, axes={"kernel": gradtx.Axes(parts=2)}),
+    "large_batch_optimizer": changelog_names()["recipe_0_2"](1024, 10),
+    "recipe_2": gradtx.large_batch_optimizer(1024, 10),
     "adascale": with_keywords(gradtx.adascale(RATE, 16, 0.9), noise=NOISE),
     "counting": with_keywords(
         gradtx.chain(gradtx.track_noise(), gradtx.count_examples(lambda n: gradtx.sgd(RATE(n)))),

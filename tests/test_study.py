@@ -6,6 +6,7 @@ import math
 import pytest
 
 from benchmarks.study import report, search
+from benchmarks.study.__main__ import RUNS
 from benchmarks.study.ledger import Ledger
 from benchmarks.study.workloads import WORKLOADS
 from examples import datasets
@@ -24,6 +25,17 @@ def test_the_search_walks_to_the_best_rate_in_a_fixed_number_of_trials(ideal, fo
     assert len(tried) == search.TRIALS
 
 
+def test_a_rivals_search_covers_decay_clipping_and_warm_up_too():
+    ideal, tried = {"rate": 2, "decay": 6, "clip": 0.001, "warmup": 0.1, "b1": 0.9}, set()
+
+    def badness(settings):
+        tried.add(frozenset(settings.items()))
+        return sum(abs(math.log(settings[name] / value)) for name, value in ideal.items())
+
+    assert search.wider_search(badness, 1.0) == ideal | {"b2": 0.999}
+    assert len(tried) == search.RIVAL_TRIALS
+
+
 def test_the_search_backs_away_from_divergence():
     assert search.search(lambda s: -s["rate"] if s["rate"] < 0.1 else math.inf, 1.0)["rate"] < 0.1
 
@@ -36,13 +48,13 @@ def digits(folder):
 @pytest.mark.usefixtures("quick_compiles")
 def test_a_cell_learns_is_chosen_on_validation_and_is_not_run_twice(tmp_path):
     workload = dataclasses.replace(WORKLOADS["mlp"], load=digits, epochs=2)
-    first, again = (search.Cell(workload, "Adam", 1, tmp_path, Ledger(tmp_path)) for _ in range(2))
+    file = tmp_path / "runs.csv"
+    file.write_text(RUNS.read_text().partition("\n")[0] + "\n")
+    first, again = (search.Cell(workload, "Optax AdamW", 1, tmp_path, Ledger(file)) for _ in "ab")
     with lenient():
         assert first.settings == again.settings
     assert "trainer" not in vars(again)
-    records = Ledger(tmp_path).records()
-    (chosen,) = report.outcomes(records, workload)["Adam", 1].runs
+    records = Ledger(file).records()
+    (chosen,) = report.outcomes(records, workload)["Optax AdamW", 1].runs
     assert chosen["rate"] == first.settings["rate"]
-    assert (
-        chosen["validation"]["accuracy"] == max(r["validation"]["accuracy"] for r in records) > 80
-    )
+    assert chosen["validation_accuracy"] == max(r["validation_accuracy"] for r in records) > 80

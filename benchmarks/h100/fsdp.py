@@ -41,6 +41,7 @@ CASES = {
 
 
 class Cost(NamedTuple):
+    held: int
     peak: int
     sent_a_parameter: float
     conditionals: int
@@ -111,21 +112,33 @@ def mesh_of(case: Case) -> Mesh:
     return Mesh(devices.reshape(-1, case.model_axis), ("data", "model"))
 
 
-def costs(name: str) -> tuple[Cost, Cost]:
-    """gradtx's, and the hand-written step's. Each data shard has one sequence in a microbatch."""
-    case = CASES[name]
-    mesh, shapes = mesh_of(case), case.build(lambda x, *names: x).shapes
-    batch = jax.ShapeDtypeStruct(
-        (mesh.shape["data"] * case.microbatches, decoder.TOKENS + 1), jnp.int32
+def _batch(case: Case) -> jax.ShapeDtypeStruct:
+    """Each data shard has one sequence in a microbatch."""
+    examples = case.devices // case.model_axis * case.microbatches
+    return jax.ShapeDtypeStruct((examples, decoder.TOKENS + 1), jnp.int32)
+
+
+def cost_of(lowered: jax.stages.Lowered, case: Case) -> Cost:
+    compiled: Any = lowered.compile()
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(case.build(lambda x, *names: x).shapes))
+    return Cost(
+        compiled.memory_analysis().argument_size_in_bytes,
+        peak_bytes(compiled),
+        bytes_sent(compiled) / parameters,
+        sum(each.kind == "conditional" for each in operations(compiled.as_text())),
     )
 
-    def cost(lowered: Any) -> Cost:
-        compiled = lowered.compile()
-        sent = bytes_sent(compiled) / sum(leaf.size for leaf in jax.tree.leaves(shapes))
-        branches = sum(each.kind == "conditional" for each in operations(compiled.as_text()))
-        return Cost(peak_bytes(compiled), sent, branches)
 
-    return cost(_by_gradtx(case, mesh, batch)), cost(_by_hand(case, mesh, batch))
+@functools.cache
+def cost_by_hand(name: str) -> Cost:
+    case = CASES[name]
+    return cost_of(_by_hand(case, mesh_of(case), _batch(case)), case)
+
+
+def costs(name: str) -> tuple[Cost, Cost]:
+    """gradtx's, and the hand-written step's."""
+    case = CASES[name]
+    return cost_of(_by_gradtx(case, mesh_of(case), _batch(case)), case), cost_by_hand(name)
 
 
 def report() -> str:

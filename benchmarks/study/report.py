@@ -1,7 +1,6 @@
 """The study's table and plot."""
 
 import collections
-import csv
 import math
 from typing import NamedTuple
 
@@ -11,16 +10,20 @@ from matplotlib.figure import Figure
 from benchmarks.pages import DOCS, write_section
 from benchmarks.study.ledger import Record
 from benchmarks.study.methods import FACTORS, METHODS
-from benchmarks.study.search import TRIALS, badness_of
+from benchmarks.study.search import EXTRAS, RIVAL_TRIALS, TRIALS, badness_of
 from benchmarks.study.workloads import WORKLOADS, Workload
 from benchmarks.timing import table
 
-TITLES = {
-    "mlp": "MLP: test accuracy, %",
-    "convnet": "Convolutional net: test accuracy, %",
-    "transformer": "Transformer: test loss",
+# Each workload's title, and the part of its scores that the plot shows.
+SHOWN = {
+    "transformer": ("Transformer: test loss", (2.4, 1.5)),
+    "wide": ("Wider transformer: test loss", (2.4, 1.4)),
+    "llama": ("Llama-style model (held out): test loss", (2.4, 1.5)),
+    "mlp": ("MLP: test accuracy, %", (82, 91)),
+    "convnet": ("Convolutional net: test accuracy, %", (86.5, 93)),
+    "autoencoder": ("Autoencoder (held out): test error", (30, 7)),
 }
-SHOWN = {"mlp": (78, 91), "convnet": (86.5, 93), "transformer": (3.0, 1.5)}
+CURVES = ("Recipe", "Optax AdamW", "Optax Muon", "LAMB", "LARS", "AdaScale")
 
 
 class Outcome(NamedTuple):
@@ -29,36 +32,39 @@ class Outcome(NamedTuple):
     runs: list[Record]
     at_edge: bool
 
-    def scores(self, workload: Workload, split: str = "test") -> list[float]:
-        return [run[split][workload.score] for run in self.runs]
+    def scores(self, workload: Workload) -> list[float]:
+        name = "accuracy" if workload.score == "accuracy" else "loss"
+        return [run[f"test_{name}"] for run in self.runs]
 
-    def diverged(self) -> bool:
-        """No better than guessing evenly among ten classes, or among 256 bytes."""
-        chance = math.log(256 if self.runs[0]["workload"] == "transformer" else 10)
-        return not all(run["validation"]["loss"] < 0.99 * chance for run in self.runs)
+    def diverged(self, workload: Workload) -> bool:
+        """No better than guessing evenly among ten classes or 256 bytes, or than a blank image."""
+        chance = {"accuracy": math.log(10), "loss": math.log(256), "error": 160}[workload.score]
+        return not all(run["validation_loss"] < 0.99 * chance for run in self.runs)
 
 
 def outcomes(records: list[Record], workload: Workload) -> dict[tuple[str, int], Outcome]:
     """Each cell that is complete, by method and factor."""
     cells = collections.defaultdict(list)
     for record in records:
-        if record["workload"] == workload.name and "seed" in record:
+        if record["workload"] == workload.name:
             cells[record["method"], record["factor"]].append(record)
     found = {}
-    for (method, factor), runs in cells.items():
-        trials = [run for run in runs if run["seed"] == 0]
-        tuned = METHODS[method].first_rate is not None
-        if len(trials) == (TRIALS if tuned else 1):
+    for (name, factor), runs in cells.items():
+        trials, method = [run for run in runs if run["seed"] == 0], METHODS[name]
+        tuned = method.first_rate is not None
+        if len(trials) == (RIVAL_TRIALS if method.is_rival else TRIALS if tuned else 1):
             repeated = [run for run in runs if run["seed"]]
             best = min(repeated or trials, key=lambda run: badness_of(workload, run))
-            same = [run for run in runs if all(run.get(k) == best.get(k) for k in ("rate", "b1"))]
+            same = [
+                r for r in runs if all(r.get(k) == best.get(k) for k in ("rate", "b1", *EXTRAS))
+            ]
             rates = sorted(run.get("rate", 0) for run in trials)
-            found[method, factor] = Outcome(same, tuned and best["rate"] in (rates[0], rates[-1]))
+            found[name, factor] = Outcome(same, tuned and best["rate"] in (rates[0], rates[-1]))
     return found
 
 
 def _cell_text(outcome: Outcome | None, workload: Workload) -> str:
-    if outcome is None or outcome.diverged():
+    if outcome is None or outcome.diverged(workload):
         return "diverged" if outcome else ""
     scores, digits = outcome.scores(workload), 3 if workload.score == "loss" else 2
     spread = f" ± {np.std(scores, ddof=1):.{digits}f}" if len(scores) > 1 else ""
@@ -67,66 +73,42 @@ def _cell_text(outcome: Outcome | None, workload: Workload) -> str:
 
 def _rows(records: list[Record], workload: Workload) -> list[list[str]]:
     found = outcomes(records, workload)
-    steps = {factor: outcome.runs[0]["steps"] for (_, factor), outcome in found.items()}
+    steps = {f: o.runs[0]["steps"] for (name, f), o in found.items() if METHODS[name].share == 1}
     rows = [
-        [f"**{TITLES[workload.name]}**", *[""] * len(FACTORS)],
+        [f"**{SHOWN[workload.name][0]}**", *[""] * len(FACTORS)],
         ["*Batch*", *(f"*{factor * workload.base_batch:,}*" for factor in FACTORS)],
         ["*Steps*", *(f"*{steps[factor]:,}*" if factor in steps else "" for factor in FACTORS)],
     ]
-    for record in records:
-        if record["workload"] == workload.name and "step_seconds" in record:
-            for method in ("Adam", "Recipe"):
-                seconds = [record["step_seconds"].get(f"{method} {factor}") for factor in FACTORS]
-                cells = [f"*{1000 * each:.3g}*" if each else "" for each in seconds]
-                rows.append([f"*A step of {method}, ms*", *cells])
     for method in METHODS:
-        rows.append([method, *(_cell_text(found.get((method, f)), workload) for f in FACTORS)])
+        cells = [_cell_text(found.get((method, factor)), workload) for factor in FACTORS]
+        rows += [[method, *cells]] if any(cells) else []
     return rows
 
 
 def _plot(records: list[Record]) -> Figure:
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    curves = [name for name, method in METHODS.items() if len(method.factors) > 1]
-    for axes, name in zip(figure.subplots(1, len(TITLES)), TITLES, strict=True):
+    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    for axes, (name, (title, limits)) in zip(
+        figure.subplots(2, 3).flat, SHOWN.items(), strict=True
+    ):
         workload = WORKLOADS[name]
         found = outcomes(records, workload)
-        for method in curves:
-            # The methods that take SGD's settings are SGD at the base batch.
-            keys = [
-                (METHODS[method].settings_from or method, 1),
-                *((method, f) for f in FACTORS[1:]),
-            ]
-            means = [
-                np.mean(found[key].scores(workload))
-                if key in found and not found[key].diverged()
-                else np.nan
-                for key in keys
-            ]
+        for method in CURVES:
+            # A method that takes SGD's settings is SGD at the base batch.
+            names = {f: METHODS[method].settings_from if f == 1 else None for f in FACTORS}
+            own = {f: found.get((names[f] or method, f)) for f in FACTORS}
+            means = {f: np.mean(o.scores(workload)) for f, o in own.items() if o}
             style = {"color": "black", "linewidth": 2.5, "zorder": 3} if method == "Recipe" else {}
-            axes.semilogx(FACTORS, means, "o-", label=method, markersize=4, **style)
-        axes.set_xticks(FACTORS, [f"{factor}×" for factor in FACTORS])
+            axes.plot(list(means), list(means.values()), "o-", label=method, markersize=4, **style)
+        axes.set(xscale="log", xlabel=f"batch ÷ {workload.base_batch}", ylim=limits)
+        axes.set_xticks(FACTORS, map(str, FACTORS))
         axes.minorticks_off()
-        axes.set(xlabel=f"batch ÷ {workload.base_batch}", ylim=SHOWN[name])
-        axes.set_title(TITLES[name], fontsize=11)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+        axes.set_title(title, fontsize=11)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(CURVES))
     return figure
-
-
-def _write_runs(records: list[Record]) -> None:
-    columns = ["workload", "method", "factor", "steps", "seed", "rate", "b1", "b2"]
-    scores = [(split, score) for split in ("validation", "test") for score in ("loss", "accuracy")]
-    with (DOCS / "study-runs.csv").open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns + ["_".join(pair) for pair in scores])
-        for run in (record for record in records if "seed" in record):
-            writer.writerow([*map(run.get, columns), *(f"{run[a][b]:.4f}" for a, b in scores)])
 
 
 def write(records: list[Record]) -> None:
     _plot(records).savefig(DOCS / "figures" / "study.png", dpi=100)
-    _write_runs(records)
-    machines = sorted({record["machine"] for record in records if "machine" in record})
-    rows = [row for name in TITLES for row in _rows(records, WORKLOADS[name])]
-    text = "![Quality against batch size on three workloads](figures/study.png)\n\n"
-    text += table(["", *(f"{factor}×" for factor in FACTORS)], rows)
-    write_section(DOCS / "study.md", "study", f"{text}\nMeasured on {' and '.join(machines)}.")
+    rows = [row for name in SHOWN for row in _rows(records, WORKLOADS[name])]
+    text = "![Quality against batch size on six workloads](figures/study.png)\n\n"
+    write_section(DOCS / "study.md", "study", text + table(["", *(f"{f}×" for f in FACTORS)], rows))

@@ -1,4 +1,4 @@
-"""A matrix's inverse square root and its largest singular value, from products alone."""
+"""A matrix's inverse roots and its largest singular value, from products alone."""
 
 import functools
 import math
@@ -17,10 +17,10 @@ times = functools.partial(jnp.matmul, precision="highest")
 FLOOR = 1e-6
 
 
-def _stretches() -> np.ndarray:
-    """For each step, the `s` with which `x ← 1.5sx − 0.5(sx)³` lifts all of `[√FLOOR, 1]` most."""
-    lowest, stretches = math.sqrt(FLOOR), []
-    while lowest < 1 - 1e-6:
+def _stretches(lowest: float) -> np.ndarray:
+    """For each step, the `s` with which `x ← 1.5sx − 0.5(sx)³` lifts all of `[lowest, 1]` most."""
+    stretches = []
+    while lowest < 1 - 1e-5:
         # Aiming at a tiny value would send 1 there too, and lose its digits.
         aim = max(lowest, 0.1)
         stretches.append(s := math.sqrt(3 / (1 + aim + aim**2)))
@@ -28,8 +28,8 @@ def _stretches() -> np.ndarray:
     return np.array(stretches)
 
 
-def inverse_root(a: jax.Array) -> jax.Array:
-    """`(A/‖A‖ + FLOOR·I)^−½` for a positive semidefinite `A`, by coupled Newton-Schulz steps."""
+def _coupled(a: jax.Array, least: float) -> tuple[jax.Array, jax.Array]:
+    """`A^½` and `A^−½` by coupled Newton-Schulz steps, for eigenvalues from `least` to 1."""
     identity = jnp.zeros_like(a) + jnp.eye(len(a), dtype=a.dtype)
 
     def step(carry: tuple[jax.Array, jax.Array], s: jax.Array) -> tuple[Any, None]:
@@ -37,9 +37,17 @@ def inverse_root(a: jax.Array) -> jax.Array:
         factor = 1.5 * s * identity - 0.5 * s**3 * times(inverse, root)
         return (times(root, factor), times(factor, inverse)), None
 
-    scaled = divide_or(0, a, safe_sqrt(abs_square(a).sum())) + FLOOR * identity
-    stretches = jnp.asarray(_stretches(), a.dtype)
-    return jax.lax.scan(step, (scaled, identity), stretches)[0][1]
+    return jax.lax.scan(step, (a, identity), jnp.asarray(_stretches(math.sqrt(least)), a.dtype))[0]
+
+
+def inverse_roots(a: jax.Array, count: int) -> list[jax.Array]:
+    """`A/‖A‖ + FLOOR·I` to the powers −½, −¼ and so on, for a positive semidefinite `A`."""
+    a = divide_or(0, a, safe_sqrt(abs_square(a).sum())) + FLOOR * jnp.eye(len(a), dtype=a.dtype)
+    inverses = []
+    for taken in range(count):
+        a, inverse = _coupled(a, FLOOR ** (0.5**taken))
+        inverses.append(inverse)
+    return inverses
 
 
 def within_one(x: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from gradtx.schedules.warmup import with_warmup
 from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
 from gradtx.tree.axes import Kind
 
-# The formulas were not tried on shorter runs, and would soon give a decay that erases the weights.
+# The formulas were not tried on shorter runs.
 _SHORTEST = 25
 _WARMUP = {"shampoo": 0.02, "muon": 0.1, "adamw": 0.2}
 
@@ -51,7 +51,56 @@ def large_batch_optimizer(
     stacked: Choice = None,
     axes: AxesByGlob = None,
 ) -> Transform:
-    """DOC."""
+    """An optimizer for training from scratch, from the batch size `B` and the run's length `T`.
+
+    | Setting | Default |
+    |---|---|
+    | `learning_rate` `η` | `min(0.18/√T, 0.002·√B)` at the peak |
+    | `momentum` | `min(1 − 1.6/√T, 0.95)` |
+    | `weight_decay` | `min(2.5/T, 0.02)` over the default `η` |
+    | `warmup_steps` | A straight rise: `T/50` for Shampoo, `T/10` for Muon and `T/5` for AdamW |
+    | `decay_steps` | All the rest, a straight fall that reaches 0 at step `T` |
+    | `method` | Shampoo from `128·min(d, 1024)` tokens a step, Muon from `8d`, and else AdamW |
+
+    Under a root, `T` counts as at least 25. The width `d` is the longest short side of a hidden
+    matrix. Each kind of leaf that `find_axes` shows takes its own step:
+
+    | Kind | Direction | Step | Decays |
+    |---|---|---|---|
+    | `"matrix"` | Shampoo's | `14η·√min(1, 4·outputs/inputs)` | Yes |
+    | | Or Muon's | `5η`, times the same root | Yes |
+    | | Or Adam's | `64η/inputs` | Yes |
+    | `"embedding"` | Shampoo's if the matrices', else Adam's | `30η·max(first RMS, 0.01)` | No |
+    | `"head"` | Adam's | `96η/inputs` | Yes |
+    | `"vector"` | Adam's | `η` | No |
+
+    Shampoo has the exponent ⅝, and blocks of `min(4d, 1024)`.
+    In a model with no head, the largest embedding is taken to be tied, and steps as a head.
+
+    Args:
+        batch_size: `B`: the examples, such as images or sequences, of one step over all devices.
+        total_steps: `T`.
+        method: What moves the hidden matrices. The state depends on it, so name it if you may
+            resume with another batch size.
+        tokens_per_example: How often an example passes each matrix, as its tokens or patches do.
+            By default it is `d` in a model with an embedding, and 1 in others.
+        learning_rate: The peak, or a whole schedule in place of the rise and fall.
+        learning_rate_factors: Factors for the steps of some kinds, as in `{"head": 0.5}`.
+        momentum: Every `β₁`, which is Nesterov's, and Shampoo's `β₂`. Adam's `β₂` is 0.95.
+        weight_decay: `λ`, or a schedule for it. A step takes `ηλ` of each weight.
+        warmup_steps: The length of the rise.
+        decay_steps: The length of the fall. Between the two, the learning rate stays at its peak.
+        max_grad_norm: The gradient is first clipped to this norm. The steps do not depend on its
+            scale, so the low default only gives every gradient the same say in the momentum.
+        exclude: Matrices to treat like vectors.
+        stacked: The leaves whose leading axis counts layers or experts.
+        axes: `Axes` by glob, for what `find_axes` cannot tell, or gets wrong.
+
+    Examples:
+        >>> tx = gradtx.large_batch_optimizer(batch_size=8192, total_steps=400, warmup_steps=0)
+        >>> round(float(gradtx.metrics(tx.init(jnp.ones((2, 2))))["learning_rate"]), 4)
+        0.009
+    """
     root = math.sqrt(max(total_steps, _SHORTEST))
     usual = min(0.18 / root, 0.002 * math.sqrt(batch_size))
     if callable(learning_rate):

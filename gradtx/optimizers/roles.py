@@ -134,7 +134,9 @@ class ByRole(Stage):
     def _directions(self, width: int, spec: AxisSpec) -> dict[str, Transform]:
         """All of them, used or not, so that the state's outline is the same for every model."""
         beta, block_size = self.momentum, min(4 * width, _LARGEST_BLOCK)
-        shampoo = functools.partial(scale_by_shampoo, beta, beta, block_size=block_size, axes=spec)
+        shampoo = functools.partial(
+            scale_by_shampoo, beta, beta, exponent=0.625, block_size=block_size, axes=spec
+        )
         return {
             "shampoo": shampoo(),
             "shampoo_embedding": shampoo(consistent_rms=1.0),

@@ -1,13 +1,13 @@
 """Shampoo with KL factors: each matrix's momentum, whitened on both sides."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree, Scalar, Transform, checks
 from gradtx.base.numerics import divide_or
-from gradtx.base.roots import inverse_root, times, unit_spectral_norm, within_one
+from gradtx.base.roots import inverse_roots, times, unit_spectral_norm, within_one
 from gradtx.engine import Moments, declare_state
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.matrix_rule import Blocks, per_matrix
@@ -16,6 +16,10 @@ from gradtx.optimizers.newton_schulz import step_size
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import AxesByGlob, AxisSpec, Choice
 from gradtx.tree.matrices import Matrix
+
+
+# For each exponent, how many square roots in a row it takes.
+_ROOTS: Any = {0.5: 1, 0.625: 3}
 
 
 @declare_state("shampoo", left="block", right="block")
@@ -49,14 +53,17 @@ def _first_state(blocks: Blocks) -> ShampooState:
     )
 
 
-def _next_side(factor: jax.Array, x: jax.Array, b2: Scalar, eps: Scalar) -> tuple[jax.Array, ...]:
-    """The factor after seeing `XXᵀ`, and its root. Neither's scale matters, so no debiasing."""
+def _next_side(
+    factor: jax.Array, x: jax.Array, b2: Scalar, eps: Scalar, roots: int
+) -> tuple[jax.Array, jax.Array]:
+    """The side after seeing `XXᵀ`, and its preconditioner. Scale is free, so no debiasing."""
     seen = times(x, x.conj().T)
     size = jnp.trace(seen).real
     # An idle expert keeps what it knew, where decay would end in underflow.
     factor = jnp.where(size == 0, factor, b2 * factor + (1 - b2) * divide_or(0, seen, size))
     damping = eps * jnp.trace(factor).real / len(factor)
-    return factor, inverse_root(factor + damping * jnp.eye(len(factor), dtype=factor.dtype))
+    root, *more = inverse_roots(factor + damping * jnp.eye(len(factor), dtype=factor.dtype), roots)
+    return _packed(factor, root), times(root, more[-1]) if more else root
 
 
 def _direction(
@@ -68,14 +75,14 @@ def _direction(
     right: jax.Array,
     b2: Scalar,
     eps: Scalar,
+    roots: int,
     consistent_rms: Scalar | None,
 ) -> tuple[jax.Array, Moments]:
     g, (rows, old_p), (columns, old_q) = within_one(g), _unpacked(left), _unpacked(right)
-    rows, p = _next_side(rows, times(g, old_q), b2, eps)
-    columns, q = _next_side(columns, times(old_p, g).conj().T, b2, eps)
+    left, p = _next_side(rows, times(g, old_q), b2, eps, roots)
+    right, q = _next_side(columns, times(old_p, g).conj().T, b2, eps, roots)
     direction = unit_spectral_norm(times(times(p, within_one(momentum)), q))
-    new = {"left": _packed(rows, p), "right": _packed(columns, q)}
-    return step_size(matrix, g.shape, consistent_rms) * direction, new
+    return step_size(matrix, g.shape, consistent_rms) * direction, {"left": left, "right": right}
 
 
 @checks.checked
@@ -85,6 +92,7 @@ def scale_by_shampoo(
     eps: checks.NonNegative = 3e-4,
     mu_dtype: checks.StorageDtype = None,
     *,
+    exponent: float = 0.5,
     block_size: checks.Count = 1024,
     nesterov: bool = True,
     consistent_rms: checks.Positive | None = None,
@@ -102,6 +110,8 @@ def scale_by_shampoo(
         b2: The decay of `L` and `R`.
         eps: `ε`. Another 10⁻⁶ of the factor's norm is always added.
         mu_dtype: How to store the momentum; by default in at least float32.
+        exponent: With 0.625, `m̂` meets the factors to the power −⅝ in place of −½. That takes
+            fewer steps on language models, and about twice the arithmetic.
         block_size: The longest side that is whitened as one. Larger matrices go in blocks.
         nesterov: Whether the momentum is Nesterov's.
         consistent_rms: If given, scale each block to about this root mean square at most instead.
@@ -113,10 +123,16 @@ def scale_by_shampoo(
         >>> tx.update(matrix, tx.init(matrix))[0].round(3).tolist()
         [[0.0, 1.0], [-1.0, 0.0]]
     """
+    checks.one_of("exponent", exponent, _ROOTS)
     return per_matrix(
         _direction,
         init=_first_state,
-        constants={"b2": b2, "eps": eps, "consistent_rms": consistent_rms},
+        constants={
+            "b2": b2,
+            "eps": eps,
+            "roots": _ROOTS[exponent],
+            "consistent_rms": consistent_rms,
+        },
         beside={"momentum": muon_momentum(b1, mu_dtype, nesterov)},
         block_size=block_size,
         stacked=stacked,
@@ -134,6 +150,7 @@ def shampoo(
     weight_decay_mask: Choice = None,
     mu_dtype: checks.StorageDtype = None,
     *,
+    exponent: float = 0.5,
     block_size: checks.Count = 1024,
     nesterov: bool = True,
     consistent_rms: checks.Positive | None = None,
@@ -174,6 +191,7 @@ def shampoo(
             b2,
             eps,
             mu_dtype,
+            exponent=exponent,
             block_size=block_size,
             nesterov=nesterov,
             consistent_rms=consistent_rms,

@@ -48,6 +48,20 @@ def test_a_training_checkpoint(folder):
     assert_close(resumed._replace(key=None), whole._replace(key=None), rtol=2**-7, atol=1e-4)
 
 
+def test_the_first_recipes_state_is_refused_by_the_second_with_the_way_out(tmp_path):
+    content = (FIXTURES / "format_1" / "large_batch_optimizer.msgpack").read_bytes()
+    old = flax.serialization.from_bytes(own_run(OPTIMIZERS["large_batch_optimizer"], 0), content)
+    tx = gradtx.large_batch_optimizer(1024, 10)
+    with pytest.raises(ValueError, match="changelog gives the chain"):
+        stepped(tx, *old, 1)
+    gradtx.save(tmp_path, old)
+    with pytest.raises(ValueError, match="changelog gives the chain"):
+        gradtx.restore(tmp_path, own_run(tx, 0))
+    gradtx.save(tmp_path, own_run(tx, 0))
+    with pytest.raises(ValueError, match=r"does not match(?!.*changelog)"):
+        gradtx.restore(tmp_path, own_run(gradtx.large_batch_optimizer(1, 10), 0))
+
+
 def test_values_that_are_not_arrays():
     blank = jax.tree.map(lambda x: x[:0] if isinstance(x, str | bytes) else x * 0, VALUES)
     blank["int4"] = np.zeros_like(VALUES["int4"])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
-from benchmarks.h100 import fsdp
+from benchmarks.h100 import fsdp, matrices
 from tests.trees import lenient
 
 TRAFFIC = {
@@ -36,3 +36,12 @@ def test_a_plan_says_whether_the_model_fits(shard, fits):
     assert plan.fits is fits
     assert plan.held == pytest.approx(12 * plan.parameters / (8 if fits else 1), rel=1e-3)
     assert bool(plan.replicated) != fits
+
+
+@pytest.mark.parametrize("method", matrices.METHODS)
+def test_a_matrix_optimizer_costs_little_more_than_adamw_by_hand(method):
+    with lenient():
+        (ours, share), adamw = matrices.cost("6.7B on 8", method), fsdp.cost_by_hand("6.7B on 8")
+    assert ours.peak <= 1.1 * adamw.peak + max(ours.held - adamw.held, 0)
+    assert ours.sent_a_parameter <= 1.3 * adamw.sent_a_parameter
+    assert ours.conditionals == 0 < share <= 0.05

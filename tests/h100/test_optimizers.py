@@ -4,13 +4,14 @@ import optax
 import pytest
 
 import gradtx
+from benchmarks.h100 import matrices
 from benchmarks.h100.optimizers import STEPS, cost
 from tests.catalogue import OPTIMIZERS
 from tests.trees import lenient
 
 
 def test_every_optimizer_is_counted():
-    assert set(OPTIMIZERS) <= set(STEPS)
+    assert set(OPTIMIZERS) <= {*STEPS, *map(str.lower, matrices.METHODS)}
 
 
 @pytest.mark.parametrize(

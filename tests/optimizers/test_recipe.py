@@ -1,5 +1,7 @@
 """`large_batch_optimizer` is the chain that its formula describes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,47 +22,105 @@ def rates(tx, steps):
     return jax.lax.scan(step, tx.init(1.0), length=steps)[1]
 
 
-def rise_and_fall(peak):
-    return lambda step: peak * jnp.minimum((step + 1) / 21, (100 - step) / 80)
+MODEL = {
+    "embed": (9, 4),
+    "up": {"kernel": (4, 20), "bias": (20,)},
+    "down": (20, 4),
+    "head": (4, 7),
+}
+
+
+def by_hand(method, params, peak=0.018, beta=0.84, decay=0.02 / 0.018, head=96, tied=False):
+    """The formula for 100 steps, from Optax's parts wherever it has them."""
+    rise = {"shampoo": 2, "muon": 10, "adamw": 20}[method]
+    adam = optax.scale_by_adam(beta, 0.95, 1e-12, nesterov=True)
+    shampoo = functools.partial(gradtx.scale_by_shampoo, beta, beta, exponent=0.625, block_size=16)
+
+    def steps(direction, size, decays=True):
+        return optax.chain(direction, optax.scale(size), optax.add_decayed_weights(decay * decays))
+
+    def hidden(inputs, outputs):
+        root = min(1, 4 * outputs / inputs) ** 0.5
+        muon = optax.chain(optax.contrib.muon(1.0, beta=beta, eps=1e-12), optax.scale(-1))
+        options = {"shampoo": (shampoo(), 14 * root), "muon": (muon, 5 * root)}
+        return steps(*options.get(method, (adam, 64 / inputs)))
+
+    rms = float(np.sqrt(np.mean(np.square(params["embed"]))))
+    table = steps(shampoo(consistent_rms=1.0) if method == "shampoo" else adam, 30 * rms, False)
+    parts = {"head": steps(adam, head / 4), "kernel": hidden(4, 20), "down": hidden(20, 4)}
+    parts |= {"embed": parts["head"] if tied else table, "bias": adam}
+    return optax.chain(
+        optax.clip_by_global_norm(1e-3),
+        optax.partition(parts, jax.tree.map_with_path(lambda path, _: path[-1].key, params)),
+        optax.scale_by_learning_rate(
+            lambda t: peak * jnp.minimum((t + 1) / (rise + 1), (100 - t) / (100 - rise))
+        ),
+    )
 
 
 @pytest.mark.parametrize(
-    ("options", "steps"),
+    ("options", "method", "settings"),
     [
-        ({}, lambda: muon(rise_and_fall(0.018), 0.82, 1.2)),
-        ({"batch_size": 16}, lambda: muon(rise_and_fall(0.004), 0.82, 1.2)),
+        ({"batch_size": 128}, "shampoo", {}),
+        ({"batch_size": 127}, "muon", {}),
+        ({"batch_size": 4}, "adamw", {"peak": 0.004, "decay": 5}),
+        ({"batch_size": 4, "tokens_per_example": 8}, "muon", {"peak": 0.004, "decay": 5}),
+        ({"method": "adamw"}, "adamw", {"tied": True}),
         (
-            {"total_steps": 40_000, "warmup_steps": 0, "decay_steps": 0},
-            lambda: muon(0.0009, 0.95, 0.06),
+            {"method": "muon", "learning_rate": 0.005, "momentum": 0.5, "weight_decay": 0.3},
+            "muon",
+            {"peak": 0.005, "beta": 0.5, "decay": 0.3},
         ),
-        (
-            {"learning_rate": lambda step: 0.1, "momentum": 0.5, "weight_decay": 0},
-            lambda: muon(0.1, 0.5, 0),
-        ),
-        (
-            {"method": "adamw", "learning_rate": 0.05},
-            lambda: optax.nadamw(
-                rise_and_fall(0.05), 0.82, 0.95, 1e-12, weight_decay=1.2, mask=MATRICES
-            ),
-        ),
+        ({"method": "muon", "learning_rate_factors": {"head": 0.5}}, "muon", {"head": 48}),
     ],
+    ids=str,
 )
-def test_it_equals_its_formula_built_from_optax(options, steps):
+def test_it_equals_its_formula(options, method, settings):
+    shapes = {k: v for k, v in MODEL.items() if k != "head" or "tied" not in settings}
     tx = gradtx.large_batch_optimizer(**{"batch_size": 8192, "total_steps": 100} | options)
-    params, grads = random_tree(0), gradients(30)
+    params, grads = random_tree(0, shapes), gradients(30, shapes)
     with lenient():
-        expected, _ = train(optax.chain(optax.clip_by_global_norm(1e-3), steps()), params, grads)
-    assert_close(train(tx, params, grads)[0], expected, rtol=1e-4, atol=2e-5)
+        expected, _ = train(by_hand(method, params, **settings), params, grads)
+    atol = 5e-3 if method == "shampoo" else 5e-5  # whitening enlarges rounding errors
+    assert_close(train(tx, params, grads)[0], expected, rtol=1e-4, atol=atol)
 
 
-MATRICES = {"dense": {"kernel": True, "bias": False}, "gain": False}
+@pytest.mark.parametrize("method", ["shampoo", "muon", "adamw"])
+def test_a_step_changes_each_layers_outputs_alike_at_any_width(method):
+    def changes(width):
+        rng = np.random.default_rng(0)
+        tokens, targets = rng.integers(0, 16, (2, 64))
+        shapes = {"embed": (16, width), "hidden": (width, width), "head": (width, 16)}
+        params = random_tree(0, shapes, scale=width**-0.5)
+        params["head"] *= width**-0.5  # as in μP: a larger one magnifies the hidden layer's change
+
+        def outputs(params):
+            first = params["embed"][tokens] * width**0.5
+            second = jnp.tanh(first) @ params["hidden"]
+            return first, second, jnp.tanh(second) @ params["head"]
+
+        grads = jax.grad(lambda p: -jax.nn.log_softmax(outputs(p)[2])[np.arange(64), targets].sum())
+        tx = gradtx.large_batch_optimizer(64, 100, method=method, learning_rate=1e-3)
+        moved = gradtx.apply_updates(
+            params, jax.jit(first_update, static_argnums=0)(tx, params, grads(params))
+        )
+        return [np.std(a - b) for a, b in zip(outputs(moved), outputs(params), strict=True)]
+
+    ratios = np.divide(changes(512), changes(32))
+    assert 0.5 < ratios.min() <= ratios.max() < 2
 
 
-def muon(rate, beta, decay):
-    adam = {"adam_b1": beta, "adam_b2": 0.95}
-    return optax.contrib.muon(
-        rate, beta=beta, eps=1e-12, weight_decay=decay, consistent_rms=0.6, **adam
+def test_optax_can_map_over_its_state():
+    tx, params = gradtx.large_batch_optimizer(8192, 100), random_tree(0, MODEL)
+    sums = optax.tree_map_params(
+        tx,
+        lambda moment, param: moment + param if hasattr(moment, "shape") else moment,
+        tx.init(params),
+        params,
+        is_leaf=lambda node: isinstance(node, optax.MaskedNode),
     )
+    adam = sums[1].recipe_2[0].inner_states["adamw"].inner_state
+    assert_close(adam.mu["head"], params["head"])
 
 
 def test_the_rate_rises_holds_and_falls():
@@ -82,6 +142,7 @@ def test_every_step_of_a_very_short_run_moves_and_none_erases(steps):
         ({"decay_steps": 101}, "do not fit"),
         ({"learning_rate": lambda step: 1.0, "warmup_steps": 5}, "its own warm-up"),
         ({"momentum": 1}, "momentum must be"),
+        ({"learning_rate_factors": {"bias": 2}}, "each key of"),
         ({"method": "lion"}, "method must be"),
     ],
 )
@@ -90,7 +151,7 @@ def test_bad_arguments(options, message):
         gradtx.large_batch_optimizer(**{"batch_size": 64, "total_steps": 100} | options)
 
 
-@pytest.mark.parametrize("method", ["muon", "adamw"])
+@pytest.mark.parametrize("method", ["shampoo", "muon", "adamw"])
 def test_only_true_matrices_decay(method):
     shapes = {
         "kernel": (2, 2),

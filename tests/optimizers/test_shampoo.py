@@ -9,27 +9,28 @@ import numpy as np
 import pytest
 
 import gradtx
-from gradtx.base.roots import FLOOR, inverse_root
+from gradtx.base.roots import FLOOR, inverse_roots
 from tests.trees import assert_close, assert_equal, first_update, gradients, random_tree, train
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-def root(a):
+def root(a, exponent=0.5):
     values, vectors = np.linalg.eigh(a / np.linalg.norm(a))
-    return vectors * (values + FLOOR) ** -0.5 @ vectors.conj().T
+    return vectors * (values + FLOOR) ** -exponent @ vectors.conj().T
 
 
-def directions(grads, b1=0.9, b2=0.9, eps=3e-4):
+def directions(grads, b1=0.9, b2=0.9, eps=3e-4, exponent=0.5):
     """For one block, each step's direction with a spectral norm of about 1."""
-    m, factors, roots = 0, [0, 0], [np.eye(n) for n in grads[0].shape]
+    m, factors, damped, roots = 0, [0, 0], [0, 0], [np.eye(n) for n in grads[0].shape]
     for t, g in enumerate(grads, start=1):
         m = b1 * m + (1 - b1) * g
         ahead = b1 * m / (1 - b1 ** (t + 1)) + (1 - b1) * g / (1 - b1**t)
         for side, x in enumerate([g @ roots[1], (roots[0] @ g).conj().T]):
             factors[side] = a = b2 * factors[side] + (1 - b2) * x @ x.conj().T / np.vdot(x, x).real
-            roots[side] = root(a + eps * np.diag(a).mean() * np.eye(len(a)))
-        u = roots[0] @ ahead @ roots[1]
+            damped[side] = a + eps * np.diag(a).mean() * np.eye(len(a))
+        roots = list(map(root, damped))
+        u = root(damped[0], exponent) @ ahead @ root(damped[1], exponent)
         values = np.linalg.svd(u, compute_uv=False)
         yield u / (np.sum(values**8) / np.sum(values**4)) ** 0.25
 
@@ -61,6 +62,7 @@ def assert_alike(actual, expected, error):
         ((20, 6), {}, 2e-3),
         ((64, 256), {}, 2e-3),
         ((5, 9), {"b1": 0.5, "b2": 0.6, "eps": 0.1}, 1e-5),
+        ((64, 256), {"exponent": 0.625}, 2e-3),
         ((5, 9, 1j), {"eps": 0.1}, 1e-5),
     ],
     ids=str,
@@ -82,7 +84,9 @@ def test_a_large_matrix_goes_in_padded_blocks(rms, scale):
     assert_alike(updates_of(tx, grads), scale * padded[:, :10, :7], 1e-5)
 
 
-@pytest.mark.parametrize(("side", "stored"), [(1024, (1, 1024)), (1100, (2, 640)), (50257, (50, 1024))])  # fmt: skip
+@pytest.mark.parametrize(
+    ("side", "stored"), [(1024, (1, 1024)), (1100, (2, 640)), (50257, (50, 1024))]
+)
 def test_the_blocks_follow_from_the_shape(side, stored):
     state = jax.eval_shape(gradtx.scale_by_shampoo().init, jax.ShapeDtypeStruct((side, 8), "f"))
     assert state.own.left.shape == (stored[0], 1, stored[1] + 1, stored[1])
@@ -92,8 +96,9 @@ def test_the_blocks_follow_from_the_shape(side, stored):
 def test_the_root_is_right_at_any_spectrum(spectrum):
     vectors = np.linalg.qr(np.random.default_rng(0).normal(size=(200, 200)))[0]
     a = (vectors * spectrum @ vectors.T).astype(np.float32)
-    whitened = np.linalg.solve(root(a.astype(float)), inverse_root(jnp.asarray(a)))
-    assert np.abs(np.linalg.eigvals(whitened) - 1).max() < 0.05
+    for exponent, ours in zip((0.5, 0.25, 0.125), inverse_roots(jnp.asarray(a), 3), strict=True):
+        ratios = np.linalg.eigvals(np.linalg.solve(root(a.astype(float), exponent), ours))
+        assert np.abs(ratios - 1).max() < 0.05
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
@@ -102,9 +107,9 @@ def test_the_gradients_scale_does_not_matter(scale):
     assert_alike(updates_of(tx, scale * grads), updates_of(tx, grads), 1e-5)
 
 
-@pytest.mark.parametrize("eps", [0, 3e-4])
+@pytest.mark.parametrize("options", [{"eps": 0, "exponent": 0.625}, {}], ids=str)
 @pytest.mark.parametrize("kind", ["rank one", "one element", "rows of any size", "mostly zero"])
-def test_no_gradient_makes_a_large_step(kind, eps):
+def test_no_gradient_makes_a_large_step(kind, options):
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(300, 48, 32))
     grads = {
@@ -113,7 +118,7 @@ def test_no_gradient_makes_a_large_step(kind, eps):
         "rows of any size": noise * np.geomspace(1e-30, 1e30, 48)[:, None],
         "mostly zero": noise * (np.arange(300) % 290 == 5)[:, None, None],
     }[kind]
-    norms = np.linalg.norm(updates_of(gradtx.scale_by_shampoo(b2=0.5, eps=eps), grads), 2, (1, 2))
+    norms = np.linalg.norm(updates_of(gradtx.scale_by_shampoo(b2=0.5, **options), grads), 2, (1, 2))
     assert 0.99 < norms[-1] <= norms.max() < 1.5
 
 
