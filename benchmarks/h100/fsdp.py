@@ -51,11 +51,9 @@ def _optimizer(library: Any) -> Any:
     return library.chain(library.clip_by_global_norm(1.0), library.adamw(1e-3))
 
 
-def _by_gradtx(case: Case, mesh: Mesh, batch: Any, tx: Any = None) -> Any:
+def _by_gradtx(case: Case, mesh: Mesh, batch: Any) -> Any:
     shapes, loss_fn = case.build(lambda x, *names: x)
-    dp = gradtx.data_parallel(
-        loss_fn, tx or _optimizer(gradtx), mesh, case.microbatches, shard="params"
-    )
+    dp = gradtx.data_parallel(loss_fn, _optimizer(gradtx), mesh, case.microbatches, shard="params")
     return dp.lower(jax.eval_shape(dp.init, shapes), batch)
 
 

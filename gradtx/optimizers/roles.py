@@ -1,7 +1,6 @@
 """The part of `large_batch_optimizer` that reads the model: a method and a step for each leaf."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -28,7 +27,7 @@ from gradtx.engine import (
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.learning_rate import multiply, scale_by_learning_rate
 from gradtx.optimizers.muon import muon_momentum
-from gradtx.optimizers.newton_schulz import orthogonalise
+from gradtx.optimizers.newton_schulz import orthogonalise, step_size
 from gradtx.optimizers.shampoo import scale_by_shampoo
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import Axes, AxisSpec, Selection
@@ -70,6 +69,13 @@ def _times_first_rms(g: jax.Array, leaf: Leaf, *, first_rms: jax.Array, factor: 
     rms = jnp.maximum(safe_sqrt(leaf.mean(abs_square(leaf.param), own)), _LEAST_EMBEDDING)
     first_rms = jnp.where(first_rms == 0, rms, first_rms)
     return factor * first_rms * g, {"first_rms": first_rms}
+
+
+def _unit_rms(g: jax.Array, leaf: Leaf, *, size: int) -> tuple[jax.Array, Moments]:
+    """Shampoo's direction, as with `consistent_rms=1`."""
+    matrices = Matrices(leaf.shape, leaf.axes, size)
+    matrix, block = matrices.parts[0], (matrices.rows.length, matrices.columns[0].length)
+    return step_size(matrix, block, 1.0) / step_size(matrix, block, None) * g, {}
 
 
 def _over_inputs(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
@@ -120,31 +126,32 @@ class ByRole(Stage):
         tokens = self.batch_size * (self.tokens_per_example or (width if tables else 1))
         method = self.method or _affordable(tokens, width)
         spec = AxisSpec(reader=lambda tree, among: {i: views.get(i, Axes()) for i in among})
-        whitened = "shampoo_embedding" if method == "shampoo" else "adamw"
+        block_size = min(4 * width, _LARGEST_BLOCK)
+        whitened = "shampoo" if method == "shampoo" else "adamw"
         directions = {"matrix": method, "embedding": whitened, "head": "adamw", "vector": "adamw"}
         return as_stage(
             "the recipe",
             optimizer(
-                _partition(self._directions(width, spec), {i: directions[roles[i]] for i in roles}),
-                _partition(self._sizes(method, spec), roles),
+                _partition(
+                    self._directions(block_size, spec), {i: directions[roles[i]] for i in roles}
+                ),
+                _partition(self._sizes(method, block_size, spec), roles),
                 scale_by_learning_rate(self.learning_rates[method]),
             ),
         )
 
-    def _directions(self, width: int, spec: AxisSpec) -> dict[str, Transform]:
+    def _directions(self, block_size: int, spec: AxisSpec) -> dict[str, Transform]:
         """All of them, used or not, so that the state's outline is the same for every model."""
-        beta, block_size = self.momentum, min(4 * width, _LARGEST_BLOCK)
-        shampoo = functools.partial(
-            scale_by_shampoo, beta, beta, exponent=0.625, block_size=block_size, axes=spec
-        )
+        beta = self.momentum
         return {
-            "shampoo": shampoo(),
-            "shampoo_embedding": shampoo(consistent_rms=1.0),
+            "shampoo": scale_by_shampoo(
+                beta, beta, exponent=0.625, block_size=block_size, axes=spec
+            ),
             "muon": chain(muon_momentum(beta, None, True), orthogonalise(eps=_EPS, axes=spec)),
             "adamw": scale_by_adam(beta, _B2, _EPS, nesterov=True),
         }
 
-    def _sizes(self, method: Method, spec: AxisSpec) -> dict[str, Transform]:
+    def _sizes(self, method: Method, block_size: int, spec: AxisSpec) -> dict[str, Transform]:
         def scaled(role: str, rule: Any, factor: float, **more: Any) -> Transform:
             constants = {"factor": factor * self.factors[role]}
             return per_leaf(rule, constants=constants, axes=spec, **more)
@@ -153,7 +160,12 @@ class ByRole(Stage):
         decay = add_decayed_weights(self.weight_decay)
         return {
             "matrix": chain(scaled("matrix", *hidden[method]), decay),
-            "embedding": scaled("embedding", _times_first_rms, 30, init=_unset, needs_params=True),
+            "embedding": chain(
+                per_leaf(
+                    _unit_rms, constants={"size": block_size}, mask=method == "shampoo", axes=spec
+                ),
+                scaled("embedding", _times_first_rms, 30, init=_unset, needs_params=True),
+            ),
             "head": chain(scaled("head", _over_inputs, 96), decay),
             "vector": scaled("vector", multiply, 1),
         }

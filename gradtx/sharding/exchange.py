@@ -27,8 +27,8 @@ State: TypeAlias = dict[str, jax.Array]
 BlockFunction: TypeAlias = Callable[[Matrix, list[jax.Array], State], tuple[jax.Array, State]]
 _Moved: TypeAlias = tuple[Any, Callable[[Any], Any]]  # a value, and the way back for one like it
 
-# The elements that an owner works on at once. This bounds a rule's scratch memory.
-_BATCH = 2**24
+# The elements of blocks and state that an owner works on at once. This bounds a rule's scratch memory.
+_BATCH = 2**25
 
 
 @jax.tree_util.register_dataclass
@@ -159,8 +159,7 @@ def _on_strips(
         return [jax.lax.collapse(grid.swapaxes(2, 3), 0, 3) for grid in grids]
 
     results, new_states = [], []
-    for side, state, *own in zip(matrices.columns, states, *map(blocks, operands), strict=True):
-        matrix = Matrix(matrices.rows.size, side.size, matrices.rows.blocks * side.blocks)
+    for matrix, state, *own in zip(matrices.parts, states, *map(blocks, operands), strict=True):
         flat = {name: jax.lax.collapse(x, 0, 3) for name, x in state.items()}
         result, new = _in_batches(functools.partial(function, matrix), own, flat)
         results.append(result)
@@ -169,11 +168,12 @@ def _on_strips(
 
 
 def _in_batches(function: Callable[..., Any], blocks: list[jax.Array], state: State) -> Any:
-    count, most = len(blocks[0]), max(_BATCH // max(blocks[0].shape[1:]) ** 2, 1)
+    count, size = len(blocks[0]), sum(x.size for x in (*blocks, *state.values()))
+    most = max(_BATCH * count // size, 1)
     if count <= most:
         return jax.vmap(function)(blocks, state)
-    size = max(n for n in range(1, most + 1) if count % n == 0)
-    return jax.lax.map(lambda each: function(*each), (blocks, state), batch_size=size)
+    batch = max(n for n in range(1, most + 1) if count % n == 0)
+    return jax.lax.map(lambda each: function(*each), (blocks, state), batch_size=batch)
 
 
 def _padded(x: jax.Array, multiple: int) -> jax.Array:

@@ -78,6 +78,11 @@ class Matrices:
         return [Side.of(size * rest, self.block_size) for size in sizes]
 
     @property
+    def parts(self) -> list[Matrix]:
+        rows = self.rows
+        return [Matrix(rows.size, side.size, rows.blocks * side.blocks) for side in self.columns]
+
+    @property
     def grids(self) -> list[tuple[int, ...]]:
         """For each part, the shape of an array with one element for each block."""
         stack = [self.shape[axis] for axis in self.axes.stack]

@@ -78,7 +78,7 @@ def expected():
 def small_memory(monkeypatch):
     """Makes these leaves count as large."""
     monkeypatch.setattr(buckets, "_BUCKET", 6)
-    monkeypatch.setattr(exchange, "_BATCH", 32)
+    monkeypatch.setattr(exchange, "_BATCH", 100)
     monkeypatch.setattr(matrices, "_TOO_LARGE_TO_GATHER", 1)
     jax.clear_caches()
     yield
