@@ -13,8 +13,10 @@ from gradtx.base.numerics import abs_square, divide_or, safe_sqrt
 # TF32 and bfloat16 passes, the accelerators' defaults, turn small eigenvalues negative.
 times = functools.partial(jnp.matmul, precision="highest")
 
-# Added to the eigenvalues, as a share of the norm: float32 cannot tell smaller ones from 0.
-FLOOR = 1e-6
+# Added to the eigenvalues, as a share of the norm. Smaller ones are mostly rounding errors.
+FLOOR = 1e-4
+# Bounds the eighth root, which would let the weakest directions drown the strongest.
+SHIFT = 0.03
 
 
 def _stretches(lowest: float) -> np.ndarray:
@@ -40,14 +42,16 @@ def _coupled(a: jax.Array, least: float) -> tuple[jax.Array, jax.Array]:
     return jax.lax.scan(step, (a, identity), jnp.asarray(_stretches(math.sqrt(least)), a.dtype))[0]
 
 
-def inverse_roots(a: jax.Array, count: int) -> list[jax.Array]:
-    """`A/‖A‖ + FLOOR·I` to the powers −½, −¼ and so on, for a positive semidefinite `A`."""
-    a = divide_or(0, a, safe_sqrt(abs_square(a).sum())) + FLOOR * jnp.eye(len(a), dtype=a.dtype)
-    inverses = []
-    for taken in range(count):
-        a, inverse = _coupled(a, FLOOR ** (0.5**taken))
-        inverses.append(inverse)
-    return inverses
+def inverse_roots(a: jax.Array, eighth: bool) -> tuple[jax.Array, jax.Array | None]:
+    """`B^−½` for `B = A/‖A‖ + FLOOR·I`, and if asked `(B^½ + SHIFT·I)^−¼`, which is near `B^−⅛`."""
+    identity = jnp.eye(len(a), dtype=a.dtype)
+    scaled = divide_or(0, a, safe_sqrt(abs_square(a).sum()))
+    root, inverse = _coupled(scaled + FLOOR * identity, FLOOR)
+    if not eighth:
+        return inverse, None
+    least = SHIFT / (1 + SHIFT)
+    root, _ = _coupled(root / (1 + SHIFT) + least * identity, least)
+    return inverse, _coupled(root, math.sqrt(least))[1] / (1 + SHIFT) ** 0.25
 
 
 def within_one(x: jax.Array) -> jax.Array:

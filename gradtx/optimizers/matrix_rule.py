@@ -91,11 +91,14 @@ class _BlockCall:
         arguments = {name: in_precision_of(x, update.dtype) for name, x in self.inputs.items()}
         arguments |= dict(self.options) | dict(zip(self.beside, others, strict=True)) | state
         with jax.numpy_dtype_promotion("standard"):
-            result, new = self.rule(update, matrix, **arguments)
-        given, returned = {"update": update, **state}, {"update": result, **new}
-        for name, old in given.items():
-            if name not in returned or jnp.shape(returned[name]) != old.shape:
-                raise TypeError(f"per_matrix: the rule must return {name} of shape {old.shape}.")
+            returned = self.rule(update, matrix, **arguments)
+        wanted, found = jax.tree.map(jnp.shape, ((update, state), returned))
+        if found != wanted:
+            raise TypeError(
+                "per_matrix: the rule must return the update and a dict of the state's "
+                f'"block" fields, of the shapes {wanted}, and not {found}.'
+            )
+        result, new = returned
         new = {name: new[name].astype(old.dtype) for name, old in state.items()}
         if self.is_open is not None:
             new = jax.tree.map(functools.partial(jnp.where, self.is_open), new, state)
@@ -150,7 +153,7 @@ class PerMatrix(Stage):
             if array is None or array.shape != devices.shard_shape(shape, split):
                 raise ValueError(
                     f'{self.name}: the state does not fit "{scope.tree.paths[index]}". Call init '
-                    "with the same tree, axes and block_size as update."
+                    "with the same tree, axes, method and block_size as update."
                 )
             return Sharded(array, split)
 
@@ -225,6 +228,8 @@ def per_matrix(
         >>> tx.update(grads, tx.init(grads))[0].tolist()
         [[0.0, 1.0], [-1.0, 0.0]]
     """
+    shared = set(constants or ()) & set(beside or ())
+    checks.require(not shared, f"constants and beside both name {sorted(shared)}.")
     stages = {name: as_stage(f"beside[{name!r}]", tx) for name, tx in (beside or {}).items()}
     given = rule, init, begin, constants or {}, stages, block_size
     return as_transform(PerMatrix(checks.caller(), *given, AxisSpec.of(stacked, axes)))

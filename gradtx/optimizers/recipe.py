@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 from gradtx.base import Scalar, ScalarOrSchedule, Schedule, Transform, checks
 from gradtx.combinators.chain import chain
@@ -12,7 +12,6 @@ from gradtx.optimizers.roles import ByRole, Method
 from gradtx.schedules.polynomial import linear_schedule
 from gradtx.schedules.warmup import with_warmup
 from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
-from gradtx.tree.axes import Kind
 
 # The formulas were not tried on shorter runs.
 _SHORTEST = 25
@@ -74,8 +73,8 @@ def large_batch_optimizer(
     | `"head"` | Adam's | `96η/inputs` | Yes |
     | `"vector"` | Adam's | `η` | No |
 
-    Shampoo has the exponent ⅝, and blocks of `min(4d, 1024)`.
-    In a model with no head, the largest embedding is taken to be tied, and steps as a head.
+    Shampoo is `stronger`, with blocks of `4d`, but from 256 to 1,024. A `"tied"` embedding steps as
+    a head.
 
     Args:
         batch_size: `B`: the examples, such as images or sequences, of one step over all devices.
@@ -117,7 +116,9 @@ def large_batch_optimizer(
             name: _trapezoid(peak, total_steps, share, warmup_steps, decay_steps)
             for name, share in _WARMUP.items()
         }
-    factors = dict.fromkeys(get_args(Kind), 1.0)
+    factors = dict.fromkeys(("matrix", "embedding", "head", "vector"), 1.0)
+    if not isinstance(learning_rate_factors, Mapping | None):
+        raise TypeError("large_batch_optimizer: learning_rate_factors must be a dict by kind.")
     for kind, factor in (learning_rate_factors or {}).items():
         checks.one_of("each key of learning_rate_factors", kind, factors)
         factors[kind] = checks.non_negative("learning_rate_factors", factor)

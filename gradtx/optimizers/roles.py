@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.base.dtypes import is_trainable
 from gradtx.base.numerics import abs_square, safe_sqrt
 from gradtx.combinators.chain import chain, optimizer
 from gradtx.combinators.masks import Partition
@@ -26,6 +27,7 @@ from gradtx.engine import (
 )
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.learning_rate import multiply, scale_by_learning_rate
+from gradtx.optimizers.matrix_rule import PerMatrix
 from gradtx.optimizers.muon import muon_momentum
 from gradtx.optimizers.newton_schulz import orthogonalise, step_size
 from gradtx.optimizers.shampoo import scale_by_shampoo
@@ -38,7 +40,7 @@ Method: TypeAlias = Literal["shampoo", "muon", "adamw"]
 _B2 = 0.95
 # Small, because the clipped gradient is.
 _EPS = 1e-12
-_LARGEST_BLOCK = 1024
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 1024
 _LEAST_EMBEDDING = 0.01
 
 
@@ -80,8 +82,8 @@ def _unit_rms(g: jax.Array, leaf: Leaf, *, size: int) -> tuple[jax.Array, Moment
 
 def _over_inputs(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
     inputs, outputs = Matrices(leaf.shape, leaf.axes, None).sides
-    # An embedding is here as a tied head, which sums over its columns.
-    return factor / (outputs if leaf.axes.kind == "embedding" else inputs) * g, {}
+    # As a head, a tied embedding sums over its columns.
+    return factor / (outputs if leaf.axes.kind == "tied" else inputs) * g, {}
 
 
 def _spectral(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
@@ -103,6 +105,10 @@ class ByRole(Stage):
     excluded: Selection
     axes: AxisSpec
 
+    def holds(self, kind: type[Stage]) -> bool:
+        """Its parts do not exist yet."""
+        return kind is PerMatrix or super().holds(kind)
+
     def init(self, scope: Scope) -> LargeBatchState:
         return LargeBatchState(self._stage(scope).init(scope))
 
@@ -114,19 +120,22 @@ class ByRole(Stage):
 
     @checks.blaming("large_batch_optimizer")
     def _stage(self, scope: Scope) -> Stage:
-        rest = scope.apart_from(scope.chosen(self.excluded).active)
-        views = self.axes.matrices(scope.tree, rest.active)
-        sides = {i: Matrices(scope.tree.shapes[i], axes, None).sides for i, axes in views.items()}
+        tree, rest = scope.tree, scope.apart_from(scope.chosen(self.excluded).active)
+        # The whole model counts, so that freezing a leaf does not change how the others move.
+        model = self.axes.found(tree, [i for i, x in enumerate(tree.leaves) if is_trainable(x)])
+        views = {i: model.get(i, own) for i, own in self.axes.matrices(tree, rest.active).items()}
         roles: dict[int, Any] = dict.fromkeys(scope.active, "vector")
-        roles |= {index: axes.kind for index, axes in views.items()}
-        tables = [index for index, role in roles.items() if role == "embedding"]
-        if tables and "head" not in roles.values():
-            roles[max(tables, key=sides.__getitem__)] = "head"
-        width = max((min(sides[i]) for i in views if roles[i] == "matrix"), default=1)
-        tokens = self.batch_size * (self.tokens_per_example or (width if tables else 1))
+        roles |= {i: "head" if axes.kind == "tied" else axes.kind for i, axes in views.items()}
+        widths: dict[Any, int] = {}
+        for index, axes in model.items():
+            short = min(Matrices(tree.shapes[index], axes, None).sides)
+            widths[axes.kind] = max(widths.get(axes.kind, 1), short)
+        width = widths.get("matrix") or max(widths.values(), default=1)
+        has_tokens = "embedding" in widths or "tied" in widths
+        tokens = self.batch_size * (self.tokens_per_example or (width if has_tokens else 1))
         method = self.method or _affordable(tokens, width)
+        block_size = min(max(4 * width, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         spec = AxisSpec(reader=lambda tree, among: {i: views.get(i, Axes()) for i in among})
-        block_size = min(4 * width, _LARGEST_BLOCK)
         whitened = "shampoo" if method == "shampoo" else "adamw"
         directions = {"matrix": method, "embedding": whitened, "head": "adamw", "vector": "adamw"}
         return as_stage(
@@ -145,7 +154,7 @@ class ByRole(Stage):
         beta = self.momentum
         return {
             "shampoo": scale_by_shampoo(
-                beta, beta, exponent=0.625, block_size=block_size, axes=spec
+                beta, beta, stronger=True, block_size=block_size, axes=spec
             ),
             "muon": chain(muon_momentum(beta, None, True), orthogonalise(eps=_EPS, axes=spec)),
             "adamw": scale_by_adam(beta, _B2, _EPS, nesterov=True),

@@ -1,6 +1,6 @@
 """Shampoo with KL factors: each matrix's momentum, whitened on both sides."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,6 @@ from gradtx.optimizers.newton_schulz import step_size
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import AxesByGlob, AxisSpec, Choice
 from gradtx.tree.matrices import Matrix
-
-
-# For each exponent, how many square roots in a row it takes.
-_ROOTS: Any = {0.5: 1, 0.625: 3}
 
 
 @declare_state("shampoo", left="block", right="block")
@@ -54,7 +50,7 @@ def _first_state(blocks: Blocks) -> ShampooState:
 
 
 def _next_side(
-    factor: jax.Array, x: jax.Array, b2: Scalar, eps: Scalar, roots: int
+    factor: jax.Array, x: jax.Array, b2: Scalar, eps: Scalar, stronger: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The side after seeing `XXᵀ`, and its preconditioner. Scale is free, so no debiasing."""
     seen = times(x, x.conj().T)
@@ -62,8 +58,10 @@ def _next_side(
     # An idle expert keeps what it knew, where decay would end in underflow.
     factor = jnp.where(size == 0, factor, b2 * factor + (1 - b2) * divide_or(0, seen, size))
     damping = eps * jnp.trace(factor).real / len(factor)
-    root, *more = inverse_roots(factor + damping * jnp.eye(len(factor), dtype=factor.dtype), roots)
-    return _packed(factor, root), times(root, more[-1]) if more else root
+    root, eighth = inverse_roots(
+        factor + damping * jnp.eye(len(factor), dtype=factor.dtype), stronger
+    )
+    return _packed(factor, root), root if eighth is None else times(root, eighth)
 
 
 def _direction(
@@ -75,12 +73,12 @@ def _direction(
     right: jax.Array,
     b2: Scalar,
     eps: Scalar,
-    roots: int,
+    stronger: bool,
     consistent_rms: Scalar | None,
 ) -> tuple[jax.Array, Moments]:
     g, (rows, old_p), (columns, old_q) = within_one(g), _unpacked(left), _unpacked(right)
-    left, p = _next_side(rows, times(g, old_q), b2, eps, roots)
-    right, q = _next_side(columns, times(old_p, g).conj().T, b2, eps, roots)
+    left, p = _next_side(rows, times(g, old_q), b2, eps, stronger)
+    right, q = _next_side(columns, times(old_p, g).conj().T, b2, eps, stronger)
     direction = unit_spectral_norm(times(times(p, within_one(momentum)), q))
     return step_size(matrix, g.shape, consistent_rms) * direction, {"left": left, "right": right}
 
@@ -92,7 +90,7 @@ def scale_by_shampoo(
     eps: checks.NonNegative = 3e-4,
     mu_dtype: checks.StorageDtype = None,
     *,
-    exponent: float = 0.5,
+    stronger: bool = False,
     block_size: checks.Count = 1024,
     nesterov: bool = True,
     consistent_rms: checks.Positive | None = None,
@@ -108,9 +106,9 @@ def scale_by_shampoo(
     Args:
         b1: The decay of the momentum.
         b2: The decay of `L` and `R`.
-        eps: `ε`. Another 10⁻⁶ of the factor's norm is always added.
+        eps: `ε`. Another 10⁻⁴ of the factor's norm is always added.
         mu_dtype: How to store the momentum; by default in at least float32.
-        exponent: With 0.625, `m̂` meets the factors to the power −⅝ in place of −½. That takes
+        stronger: Whether `m̂` meets the factors to a power of about −⅝ in place of −½. That takes
             fewer steps on language models, and about twice the arithmetic.
         block_size: The longest side that is whitened as one. Larger matrices go in blocks.
         nesterov: Whether the momentum is Nesterov's.
@@ -123,14 +121,13 @@ def scale_by_shampoo(
         >>> tx.update(matrix, tx.init(matrix))[0].round(3).tolist()
         [[0.0, 1.0], [-1.0, 0.0]]
     """
-    checks.one_of("exponent", exponent, _ROOTS)
     return per_matrix(
         _direction,
         init=_first_state,
         constants={
             "b2": b2,
             "eps": eps,
-            "roots": _ROOTS[exponent],
+            "stronger": stronger,
             "consistent_rms": consistent_rms,
         },
         beside={"momentum": muon_momentum(b1, mu_dtype, nesterov)},
@@ -150,7 +147,7 @@ def shampoo(
     weight_decay_mask: Choice = None,
     mu_dtype: checks.StorageDtype = None,
     *,
-    exponent: float = 0.5,
+    stronger: bool = False,
     block_size: checks.Count = 1024,
     nesterov: bool = True,
     consistent_rms: checks.Positive | None = None,
@@ -191,7 +188,7 @@ def shampoo(
             b2,
             eps,
             mu_dtype,
-            exponent=exponent,
+            stronger=stronger,
             block_size=block_size,
             nesterov=nesterov,
             consistent_rms=consistent_rms,

@@ -27,7 +27,7 @@ State: TypeAlias = dict[str, jax.Array]
 BlockFunction: TypeAlias = Callable[[Matrix, list[jax.Array], State], tuple[jax.Array, State]]
 _Moved: TypeAlias = tuple[Any, Callable[[Any], Any]]  # a value, and the way back for one like it
 
-# The elements of blocks and state that an owner works on at once. This bounds a rule's scratch memory.
+# The elements of blocks and state that an owner works on at once, to bound its scratch memory.
 _BATCH = 2**25
 
 

@@ -61,7 +61,12 @@ class Devices:
             self.owners[index] = Owners(axes, split)
         # A mapped axis other than the mesh's, such as `vmap`'s.
         self._is_global &= not any(map(any, map(scope.split, views)))
-        _collected.get({}).update({scope.tree.keys[i]: own for i, own in self.owners.items()})
+        for index, own in self.owners.items():
+            if _collected.get({}).setdefault(scope.tree.keys[index], own) != own:
+                raise ValueError(
+                    f'state_specs: two transforms see different matrices in "'
+                    f'{scope.tree.paths[index]}". Give them the same axes.'
+                )
 
     def state_split(self, index: int, shape: Sequence[int]) -> Split:
         owners = self.owners[index]

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradtx.base import checks
 
-Kind: TypeAlias = Literal["matrix", "embedding", "head", "vector"]
+Kind: TypeAlias = Literal["matrix", "embedding", "head", "tied", "vector"]
 _GROUPS = ("layers", "experts", "inputs", "outputs")
 
 
@@ -28,7 +28,8 @@ class Axes:
         parts: For a fused matrix, such as QKV, the sizes of its parts along the first output
             axis, or the number of equal parts. Each part is treated by itself.
         kind: Matrix optimizers leave a "vector" to Adam, whatever its rank.
-            `large_batch_optimizer` also has rules for an "embedding" and the output "head".
+            `large_batch_optimizer` also has rules for an "embedding", the output "head", and an
+            embedding that is "tied" to serve as both.
     """
 
     layers: Any = ()

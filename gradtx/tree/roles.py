@@ -10,7 +10,7 @@ from gradtx.tree.paths import FlatTree
 
 _WEIGHT = ("kernel", "weight", "w")
 _HEAD = re.compile(r"(lm_?)?head|unembed(ding)?|embed_out|logits(_dense)?|classifier|readout")
-_EMBEDDING = re.compile(r"(.*_)?embed(dings?|_tokens)?|wte|wpe")
+_EMBEDDING = re.compile(r"(?!patch|time)(.*_)?embed(dings?|_tokens)?|wte|wpe")
 _NUMBERED = re.compile(r"(?:params/)?Dense_(\d+)/kernel")
 
 
@@ -34,16 +34,24 @@ def with_roles(
     def sides(index: int) -> tuple[int, int]:
         return Matrices(tree.shapes[index], found[index], None).sides
 
-    if "head" not in kinds.values():
-        tables = [sides(index) for index, kind in kinds.items() if kind == "embedding"]
-        vocabulary, width = max(tables, default=(0, 0))
-        plain = [i for i in plain if kinds[i] == "matrix"]
-        mirrors = [i for i in plain if sides(i) == (width, vocabulary)]
+    tables = {index: sides(index) for index, kind in kinds.items() if kind == "embedding"}
+    matrices = [index for index, kind in kinds.items() if kind == "matrix"]
+    if not {"head", "tied"} & set(kinds.values()):
+        mirrors = [
+            i for i in matrices if sides(i)[::-1] in tables.values() and len(set(sides(i))) > 1
+        ]
         # Linen numbers its layers in the order of their calls.
         numbers = {int(m[1]): i for i, p in enumerate(tree.paths) if (m := _NUMBERED.fullmatch(p))}
         last = numbers[max(numbers)] if numbers else None
-        if len(mirrors) == 1 and width != vocabulary:
+        if len(mirrors) == 1 and mirrors[0] in plain:
             kinds[mirrors[0]] = "head"
-        elif last in plain and sides(last)[1] != width:
+        elif (
+            last in matrices
+            and last in plain
+            and all(sides(last)[1] != t[1] for t in tables.values())
+        ):
             kinds[last] = "head"
+        else:
+            # Any of them may be the head, whose smaller steps are safe for the others too.
+            kinds |= {index: "tied" for index in tables if not declared[index].kind}
     return {index: dataclasses.replace(axes, kind=kinds[index]) for index, axes in found.items()}

@@ -34,7 +34,7 @@ def by_hand(method, params, peak=0.018, beta=0.84, decay=0.02 / 0.018, head=96, 
     """The formula for 100 steps, from Optax's parts wherever it has them."""
     rise = {"shampoo": 2, "muon": 10, "adamw": 20}[method]
     adam = optax.scale_by_adam(beta, 0.95, 1e-12, nesterov=True)
-    shampoo = functools.partial(gradtx.scale_by_shampoo, beta, beta, exponent=0.625, block_size=16)
+    shampoo = functools.partial(gradtx.scale_by_shampoo, beta, beta, stronger=True)
 
     def steps(direction, size, decays=True):
         return optax.chain(direction, optax.scale(size), optax.add_decayed_weights(decay * decays))
@@ -108,6 +108,13 @@ def test_a_step_changes_each_layers_outputs_alike_at_any_width(method):
 
     ratios = np.divide(changes(512), changes(32))
     assert 0.5 < ratios.min() <= ratios.max() < 2
+
+
+@pytest.mark.parametrize("frozen", ["embed", "head"])
+def test_freezing_a_leaf_leaves_the_others_steps(frozen):
+    tx, params = gradtx.large_batch_optimizer(128, 100, max_grad_norm=np.inf), random_tree(0, MODEL)
+    expected = first_update(tx, params, params) | {frozen: 0 * params[frozen]}
+    assert_close(first_update(gradtx.chain(tx, gradtx.freeze(frozen)), params, params), expected)
 
 
 def test_optax_can_map_over_its_state():

@@ -9,18 +9,19 @@ import numpy as np
 import pytest
 
 import gradtx
-from gradtx.base.roots import FLOOR, inverse_roots
+from gradtx.base.roots import FLOOR, SHIFT, inverse_roots
 from tests.trees import assert_close, assert_equal, first_update, gradients, random_tree, train
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-def root(a, exponent=0.5):
+def root(a, stronger=False):
     values, vectors = np.linalg.eigh(a / np.linalg.norm(a))
-    return vectors * (values + FLOOR) ** -exponent @ vectors.conj().T
+    roots = np.sqrt(values + FLOOR)
+    return vectors / (roots * (roots + SHIFT) ** (stronger / 4)) @ vectors.conj().T
 
 
-def directions(grads, b1=0.9, b2=0.9, eps=3e-4, exponent=0.5):
+def directions(grads, b1=0.9, b2=0.9, eps=3e-4, stronger=False):
     """For one block, each step's direction with a spectral norm of about 1."""
     m, factors, damped, roots = 0, [0, 0], [0, 0], [np.eye(n) for n in grads[0].shape]
     for t, g in enumerate(grads, start=1):
@@ -30,7 +31,7 @@ def directions(grads, b1=0.9, b2=0.9, eps=3e-4, exponent=0.5):
             factors[side] = a = b2 * factors[side] + (1 - b2) * x @ x.conj().T / np.vdot(x, x).real
             damped[side] = a + eps * np.diag(a).mean() * np.eye(len(a))
         roots = list(map(root, damped))
-        u = root(damped[0], exponent) @ ahead @ root(damped[1], exponent)
+        u = root(damped[0], stronger) @ ahead @ root(damped[1], stronger)
         values = np.linalg.svd(u, compute_uv=False)
         yield u / (np.sum(values**8) / np.sum(values**4)) ** 0.25
 
@@ -62,7 +63,7 @@ def assert_alike(actual, expected, error):
         ((20, 6), {}, 2e-3),
         ((64, 256), {}, 2e-3),
         ((5, 9), {"b1": 0.5, "b2": 0.6, "eps": 0.1}, 1e-5),
-        ((64, 256), {"exponent": 0.625}, 2e-3),
+        ((64, 256), {"stronger": True}, 2e-3),
         ((5, 9, 1j), {"eps": 0.1}, 1e-5),
     ],
     ids=str,
@@ -96,9 +97,10 @@ def test_the_blocks_follow_from_the_shape(side, stored):
 def test_the_root_is_right_at_any_spectrum(spectrum):
     vectors = np.linalg.qr(np.random.default_rng(0).normal(size=(200, 200)))[0]
     a = (vectors * spectrum @ vectors.T).astype(np.float32)
-    for exponent, ours in zip((0.5, 0.25, 0.125), inverse_roots(jnp.asarray(a), 3), strict=True):
-        ratios = np.linalg.eigvals(np.linalg.solve(root(a.astype(float), exponent), ours))
-        assert np.abs(ratios - 1).max() < 0.05
+    half, eighth = inverse_roots(jnp.asarray(a), True)
+    for stronger, ours in enumerate((half, half @ eighth)):
+        ratios = np.linalg.eigvals(np.linalg.solve(root(a.astype(float), stronger), ours))
+        assert np.abs(ratios - 1).max() < 0.01
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
@@ -107,7 +109,7 @@ def test_the_gradients_scale_does_not_matter(scale):
     assert_alike(updates_of(tx, scale * grads), updates_of(tx, grads), 1e-5)
 
 
-@pytest.mark.parametrize("options", [{"eps": 0, "exponent": 0.625}, {}], ids=str)
+@pytest.mark.parametrize("options", [{"eps": 0, "stronger": True}, {}], ids=str)
 @pytest.mark.parametrize("kind", ["rank one", "one element", "rows of any size", "mostly zero"])
 def test_no_gradient_makes_a_large_step(kind, options):
     rng = np.random.default_rng(0)
@@ -120,6 +122,13 @@ def test_no_gradient_makes_a_large_step(kind, options):
     }[kind]
     norms = np.linalg.norm(updates_of(gradtx.scale_by_shampoo(b2=0.5, **options), grads), 2, (1, 2))
     assert 0.99 < norms[-1] <= norms.max() < 1.5
+
+
+@pytest.mark.parametrize("stronger", [False, True])
+def test_a_rank_one_gradients_rounding_errors_do_not_take_over(stronger):
+    grad = np.outer(*np.random.default_rng(0).normal(size=(2, 256)))
+    updates = updates_of(gradtx.scale_by_shampoo(stronger=stronger), np.stack([grad] * 4))
+    assert_alike(updates, grad[None] / np.linalg.norm(grad), 0.02)
 
 
 def test_a_zero_gradient_leaves_the_factors():

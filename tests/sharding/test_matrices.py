@@ -12,6 +12,8 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import gradtx
+from gradtx.engine import as_stage
+from gradtx.optimizers.matrix_rule import PerMatrix
 from gradtx.sharding import buckets, exchange, matrices
 from gradtx.sharding.programs import collectives
 from gradtx.testing import check_transform
@@ -161,6 +163,10 @@ def test_an_accelerators_skipped_step_keeps_the_state_with_no_branch(wrap):
     assert_close(dp.step(state, np.ones(2))[0].opt_state, expected.opt_state)
 
 
+def test_the_recipe_updates_its_blocks_in_place_too():
+    assert as_stage("tx", gradtx.large_batch_optimizer(64, 9)).holds(PerMatrix)
+
+
 def test_a_fused_matrix_in_nnx():
     model = nnx.Linear(4, 6, rngs=nnx.Rngs(0))
     tx, params = mine(axes={"kernel": Axes(parts=(4, 2))}), nnx.to_pure_dict(nnx.state(model))
@@ -175,7 +181,7 @@ def test_a_fused_matrix_in_nnx():
     ("make", "error", "message"),
     [
         (lambda: (mine(2), mine(4)), ValueError, 'does not fit "dense/kernel"'),
-        (lambda: [gradtx.per_matrix(lambda g, m: (g.T, {}))] * 2, TypeError, "update of shape"),
+        (lambda: [gradtx.per_matrix(lambda g, m: (g.T, {}))] * 2, TypeError, "of the shapes"),
     ],
 )
 def test_mistakes_are_named(make, error, message):

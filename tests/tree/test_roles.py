@@ -10,27 +10,36 @@ def kernel(*shape):
     return {"kernel": shape}
 
 
-TABLE = {"Embed_0": {"embedding": (50, 8)}}
+TABLE, E = {"Embed_0": {"embedding": (50, 8)}}, "Embed_0"
+STACK = {"kernel": (2, 8, 50), "bias": (2, 50)}
 
 
 @pytest.mark.parametrize(
     ("shapes", "expected"),
     [
-        ({"wte": {"weight": (50, 8)}, "lm_head": kernel(8, 64)}, ["lm_head/kernel", "wte/weight"]),
-        ({"pos_embedding": (1, 9, 8), "embedding": kernel(12, 8)}, ["pos_embedding"]),
-        (TABLE | {"out": kernel(8, 50), "up": kernel(8, 32)}, ["Embed_0/embedding", "out/kernel"]),
-        ({"params": {f"Dense_{n}": kernel(8, 8) for n in (2, 10)}}, ["params/Dense_10/kernel"]),
-        (TABLE | {"Dense_0": kernel(8, 32), "Dense_1": kernel(32, 8)}, ["Embed_0/embedding"]),
-        (TABLE | {"ups": [kernel(8, 50)] * 2}, ["Embed_0/embedding"]),
-        ({"block": {"Dense_0": kernel(8, 4)}}, []),
+        (
+            {"wte": {"weight": (50, 8)}, "lm_head": kernel(8, 64)},
+            {"lm_head": "head", "wte": "embedding"},
+        ),
+        (
+            {"pos_embedding": (1, 9, 8), "embedding": kernel(12, 8), "patch_embed": {"w": (4, 8)}},
+            {"pos_embedding": "tied"},
+        ),
+        (
+            TABLE | {"wpe": (99, 8), "out": kernel(8, 50)},
+            {E: "embedding", "wpe": "embedding", "out": "head"},
+        ),
+        ({f"Dense_{n}": kernel(8, 8) for n in (2, 10)}, {"Dense_10": "head"}),
+        (TABLE | {"Dense_0": kernel(8, 32), "Dense_1": kernel(32, 8)}, {E: "tied"}),
+        (TABLE | {"ups": [kernel(8, 50)] * 2, "out": kernel(8, 50)}, {E: "tied"}),
+        (TABLE | {"ups": STACK, "out": kernel(8, 50)}, {E: "tied"}),
+        ({"block": {"Dense_0": kernel(8, 4)}}, {}),
     ],
-    ids=["names", "patches", "mirror", "last", "tied", "two mirrors", "none"],
+    ids=["names", "patches", "mirror", "last", "tied", "mirrors", "scanned mirrors", "none"],
 )
 def test_roles(shapes, expected):
-    found = gradtx.find_axes(random_tree(0, shapes))
-    assert [path for path, axes in found.items() if axes.kind != "matrix"] == expected
-    for path in expected:
-        assert found[path].kind == ("head" if path.endswith("kernel") else "embedding")
+    kinds = {p.split("/")[0]: a.kind for p, a in gradtx.find_axes(random_tree(0, shapes)).items()}
+    assert {name: kind for name, kind in kinds.items() if kind != "matrix"} == expected
 
 
 def test_a_declared_kind_stands():
