@@ -23,7 +23,7 @@ def on_shards(function: BlockFunction, works: Sequence[Work], mesh_axes: MeshAxe
     last: dict[int, Work] = {}
     for bucket in _buckets(works, mesh_axes):
         own = [works[index] for index in bucket]
-        is_large = len(own) * own[0].operands[0].array.size >= _BUCKET
+        is_large = len(own) * own[0].operands[0].array.size >= _BUCKET / 8
         # A barrier would mark all its values as differing between the same devices.
         if is_large and len(set(map(varying_axes, jax.tree.leaves((own, last))))) == 1:
             # Left free, XLA starts all exchanges at once, each with its own buffers.
