@@ -85,12 +85,18 @@ def _rows(records: list[Record], workload: Workload) -> list[list[str]]:
     return rows
 
 
+def _measured(records: list[Record]) -> list[str]:
+    return [name for name in SHOWN if outcomes(records, WORKLOADS[name])]
+
+
 def _plot(records: list[Record]) -> Figure:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
-    for axes, (name, (title, limits)) in zip(
-        figure.subplots(2, 3).flat, SHOWN.items(), strict=True
-    ):
-        workload = WORKLOADS[name]
+    for place, name in enumerate(_measured(records), start=1):
+        axes, workload, (title, limits) = (
+            figure.add_subplot(2, 3, place),
+            WORKLOADS[name],
+            SHOWN[name],
+        )
         found = outcomes(records, workload)
         for method in CURVES:
             # A method that takes SGD's settings is SGD at the base batch.
@@ -109,6 +115,6 @@ def _plot(records: list[Record]) -> Figure:
 
 def write(records: list[Record]) -> None:
     _plot(records).savefig(DOCS / "figures" / "study.png", dpi=100)
-    rows = [row for name in SHOWN for row in _rows(records, WORKLOADS[name])]
-    text = "![Quality against batch size on six workloads](figures/study.png)\n\n"
+    rows = [row for name in _measured(records) for row in _rows(records, WORKLOADS[name])]
+    text = "![Quality against batch size on each workload](figures/study.png)\n\n"
     write_section(DOCS / "study.md", "study", text + table(["", *(f"{f}×" for f in FACTORS)], rows))

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -81,17 +80,19 @@ def _tables(records: list[Record]) -> str:
     found = {(r["measure"], r["width"]): r["value"] for r in records}
 
     def row(name: str, measure: str, widths: tuple[int, ...]) -> list[str]:
-        return [name, *(f"{found.get((measure, width), math.nan):.3f}" for width in widths)]
+        return [name, *(f"{found[measure, width]:.3f}" for width in widths)]
 
-    losses = [row(f"{f:g} times the default", f"loss at {f:g}", TRAINED) for f in FACTORS]
-    changes = [row(name, name, PROBED) for name in LAYERS]
+    trained = tuple(w for w in TRAINED if all((f"loss at {f:g}", w) in found for f in FACTORS))
+    probed = tuple(w for w in PROBED if all((name, w) in found for name in LAYERS))
+    losses = [row(f"{f:g} times the default", f"loss at {f:g}", trained) for f in FACTORS]
+    changes = [row(name, name, probed) for name in LAYERS]
     for line in changes:
         values = list(map(float, line[1:]))
         line.append(f"{max(values) / min(values):.2f}")
     return "\n".join(
         [
-            table(["Loss, at a learning rate of", *(f"Width {w:,}" for w in TRAINED)], losses),
-            table(["Change of", *(f"Width {w:,}" for w in PROBED), "Most ÷ least"], changes),
+            table(["Loss, at a learning rate of", *(f"Width {w:,}" for w in trained)], losses),
+            table(["Change of", *(f"Width {w:,}" for w in probed), "Most ÷ least"], changes),
         ]
     )
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.base import AnyTransform, EmptyState, PyTree, Transform, checks
-from gradtx.base.dtypes import is_trainable, wide_dtype
+from gradtx.base.dtypes import common_dtype, is_trainable, wide_dtype
 from gradtx.engine import (
     Flow,
     Moments,
@@ -159,7 +159,7 @@ class PerMatrix(Stage):
 
         works, places = [], {i: _places(scope.tree.keys[i], matrices[i]) for i in views}
         for index, owners in devices.owners.items():
-            dtype = jnp.promote_types(wide_dtype(operands[0][index]), flow.dtypes[index])
+            dtype = common_dtype(wide_dtype(operands[0][index]), flow.dtypes[index])
             arrays = [Sharded(each[index].astype(dtype), owners.split) for each in operands]
             states = [{field: held(index, keys, field) for field in old} for keys in places[index]]
             works.append(Work(matrices[index], owners, arrays, states))
