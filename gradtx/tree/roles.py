@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from gradtx.tree.axes import Axes
 from gradtx.tree.matrices import Matrices
@@ -45,13 +45,15 @@ def with_roles(
         last = numbers[max(numbers)] if numbers else None
         if len(mirrors) == 1 and mirrors[0] in plain:
             kinds[mirrors[0]] = "head"
-        elif (
-            last in matrices
-            and last in plain
-            and all(sides(last)[1] != t[1] for t in tables.values())
-        ):
+        elif last in matrices and last in plain and not _is_hidden(sides(last)[1], tables.values()):
             kinds[last] = "head"
         else:
             # Any of them may be the head, whose smaller steps are safe for the others too.
             kinds |= {index: "tied" for index in tables if not declared[index].kind}
     return {index: dataclasses.replace(axes, kind=kinds[index]) for index, axes in found.items()}
+
+
+def _is_hidden(outputs: int, tables: Collection[tuple[int, int]]) -> bool:
+    """Whether these are an embedding's width, and not also its vocabulary but for a few marks."""
+    is_vocabulary = any(0 <= rows - outputs <= rows // 16 for rows, _ in tables)
+    return not is_vocabulary and any(outputs == width for _, width in tables)

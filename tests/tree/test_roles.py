@@ -33,9 +33,20 @@ STACK = {"kernel": (2, 8, 50), "bias": (2, 50)}
         (TABLE | {"Dense_0": kernel(8, 32), "Dense_1": kernel(32, 8)}, {E: "tied"}),
         (TABLE | {"ups": [kernel(8, 50)] * 2, "out": kernel(8, 50)}, {E: "tied"}),
         (TABLE | {"ups": STACK, "out": kernel(8, 50)}, {E: "tied"}),
+        ({"embed": (33, 32), "Dense_0": kernel(32, 32)}, {"embed": "embedding", "Dense_0": "head"}),
         ({"block": {"Dense_0": kernel(8, 4)}}, {}),
     ],
-    ids=["names", "patches", "mirror", "last", "tied", "mirrors", "scanned mirrors", "none"],
+    ids=[
+        "names",
+        "patches",
+        "mirror",
+        "last",
+        "tied",
+        "mirrors",
+        "scanned mirrors",
+        "square",
+        "none",
+    ],
 )
 def test_roles(shapes, expected):
     kinds = {p.split("/")[0]: a.kind for p, a in gradtx.find_axes(random_tree(0, shapes)).items()}
