@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import Scalar, ScalarOrSchedule
+from gradtx.base.context import setting
 from gradtx.base.dtypes import is_low_precision, widen
 
 _P = ParamSpec("_P")
@@ -27,11 +28,8 @@ _caller: contextvars.ContextVar[str | None] = contextvars.ContextVar("caller", d
 @contextlib.contextmanager
 def blaming(name: str) -> Iterator[None]:
     """Make checks blame `name`, which the user called, and not the parts that it builds."""
-    token = _caller.set(_caller.get() or name)
-    try:
+    with setting(_caller, _caller.get() or name):
         yield
-    finally:
-        _caller.reset(token)
 
 
 def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:

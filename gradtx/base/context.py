@@ -1,4 +1,4 @@
-"""Context variables, which reach the gradtx transforms inside another library's wrapper."""
+"""Setting a context variable for the length of a block."""
 
 import contextlib
 import contextvars

@@ -81,13 +81,13 @@ def _unit_rms(g: jax.Array, leaf: Leaf, *, size: int) -> tuple[jax.Array, Moment
 
 
 def _over_inputs(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
-    inputs, outputs = Matrices(leaf.shape, leaf.axes, None).sides
+    inputs, outputs = leaf.axes.sides(leaf.shape)
     # As a head, a tied embedding sums over its columns.
     return factor / (outputs if leaf.axes.kind == "tied" else inputs) * g, {}
 
 
 def _spectral(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
-    inputs, outputs = Matrices(leaf.shape, leaf.axes, None).sides
+    inputs, outputs = leaf.axes.sides(leaf.shape)
     return factor * math.sqrt(min(4 * outputs / inputs, 1)) * g, {}
 
 
@@ -128,7 +128,7 @@ class ByRole(Stage):
         roles |= {i: "head" if axes.kind == "tied" else axes.kind for i, axes in views.items()}
         widths: dict[Any, int] = {}
         for index, axes in model.items():
-            short = min(Matrices(tree.shapes[index], axes, None).sides)
+            short = min(axes.sides(tree.shapes[index]))
             widths[axes.kind] = max(widths.get(axes.kind, 1), short)
         width = widths.get("matrix") or max(widths.values(), default=1)
         has_tokens = "embedding" in widths or "tied" in widths

@@ -35,7 +35,8 @@ def on_shards(function: BlockFunction, works: Sequence[Work], mesh_axes: MeshAxe
             else [_layer_by_layer(function, own[0], mesh_axes)]
         )
         last |= zip(bucket, results, strict=True)
-    return [(done | last)[index] for index in range(len(works))]
+    done |= last
+    return [done[index] for index in range(len(works))]
 
 
 def _buckets(works: Sequence[Work], mesh_axes: MeshAxes) -> Iterator[list[int]]:

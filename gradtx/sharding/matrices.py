@@ -16,7 +16,7 @@ from gradtx.base.context import setting
 from gradtx.engine import Scope
 from gradtx.sharding.buckets import on_shards
 from gradtx.sharding.exchange import BlockFunction, Sharded, Work
-from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of
+from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of, without_axes
 from gradtx.sharding.owners import Owners
 from gradtx.tree import Axes, Keys
 from gradtx.tree.shards import Split, as_varying, mesh_axes_of, mesh_of, own_shard, with_auto_axes
@@ -81,7 +81,7 @@ class Devices:
     def repeated(self, value: jax.Array, shape: Sequence[int], split: Split, like: Any) -> Any:
         """`value` broadcast to `shape`, in shards on the devices of `like`."""
         if self._is_global:
-            return _broadcast(value, like, self._mesh, tuple(shape), spec_of(split))
+            return _broadcast(value, like, self._mesh, tuple(shape), split)
         return as_varying(own_shard(jnp.broadcast_to(value, shape), split), mesh_axes_of(split))
 
     def map(self, function: BlockFunction, works: list[Work]) -> list[Work]:
@@ -92,12 +92,11 @@ class Devices:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), keep_unused=True)
-def _broadcast(value: Any, like: Any, mesh: AbstractMesh, shape: Any, spec: Any) -> jax.Array:
+def _broadcast(value: Any, like: Any, mesh: AbstractMesh, shape: Any, split: Split) -> jax.Array:
     def build(value: jax.Array) -> jax.Array:
-        return jax.lax.with_sharding_constraint(jnp.broadcast_to(value, shape), spec)
+        return jax.lax.with_sharding_constraint(jnp.broadcast_to(value, shape), spec_of(split))
 
-    explicit = split_of(spec, len(shape))
-    explicit = tuple(tuple(a for a in axes if a in mesh.explicit_axes) for axes in explicit)
+    explicit = without_axes(split, mesh.auto_axes)
     return with_auto_axes(build, mesh, spec_of(explicit))(value)
 
 

@@ -101,9 +101,9 @@ class Placement:
         flat, splits = FlatTree(opt_state), {}
         for place, state in find_states(opt_state, declaration_of):
             for field, role in declaration_of(state).roles.items():  # type: ignore[union-attr]
-                if role not in ("inner", "groups"):
+                if role not in ("inner", "groups", "block"):
                     for keys, leaf in FlatTree(getattr(state, field)).arrays().items():
-                        if role not in ("moment", "block"):
+                        if role != "moment":
                             splits[*place, field, *keys] = ((),) * leaf.ndim
                         # Another library's wrapper may have given the moments other paths.
                         elif self._fits(keys, leaf.shape):

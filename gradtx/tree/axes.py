@@ -1,6 +1,7 @@
 """What one leaf's axes mean."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
@@ -71,6 +72,10 @@ class Axes:
     def own(self, rank: int) -> tuple[int, ...]:
         """The axes of one layer."""
         return tuple(axis for axis in range(rank) if axis not in self.stack)
+
+    def sides(self, shape: Sequence[int]) -> tuple[int, int]:
+        """A matrix's numbers of inputs and of outputs, over all parts."""
+        return math.prod(shape[a] for a in self.inputs), math.prod(shape[a] for a in self.outputs)
 
     def fused_axis(self, rank: int) -> int:
         """The axis that `parts` divides."""

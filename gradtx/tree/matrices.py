@@ -62,11 +62,6 @@ class Matrices:
         return math.prod(self.shape[axis] for axis in axes)
 
     @property
-    def sides(self) -> tuple[int, int]:
-        """The numbers of inputs and of outputs, over all parts."""
-        return self._size(self.axes.inputs), self._size(self.axes.outputs)
-
-    @property
     def rows(self) -> Side:
         return Side.of(self._size(self.axes.inputs), self.block_size)
 

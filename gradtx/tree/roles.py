@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Mapping
 
 from gradtx.tree.axes import Axes
-from gradtx.tree.matrices import Matrices
 from gradtx.tree.paths import FlatTree
 
 _WEIGHT = ("kernel", "weight", "w")
@@ -32,7 +31,7 @@ def with_roles(
             kinds[index] = "embedding"
 
     def sides(index: int) -> tuple[int, int]:
-        return Matrices(tree.shapes[index], found[index], None).sides
+        return found[index].sides(tree.shapes[index])
 
     tables = {index: sides(index) for index, kind in kinds.items() if kind == "embedding"}
     matrices = [index for index, kind in kinds.items() if kind == "matrix"]
