@@ -69,7 +69,8 @@ def large_batch_optimizer(
     | `"matrix"` | Shampoo's | `14η·√min(1, 4·outputs/inputs)` | Yes |
     | | Or Muon's | `5η`, times the same root | Yes |
     | | Or Adam's | `64η/inputs` | Yes |
-    | `"embedding"` | Shampoo's if the matrices', else Adam's | `30η·max(first RMS, 0.01)` | No |
+    | `"embedding"` | Adam's | `30η·max(first RMS, 0.01)` | No |
+    | | Or Shampoo's, if the matrices take it | Twice that at most, in each row | No |
     | `"head"` | Adam's | `96η/inputs` | Yes |
     | `"vector"` | Adam's | `η` | No |
 

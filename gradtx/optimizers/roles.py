@@ -73,11 +73,11 @@ def _times_first_rms(g: jax.Array, leaf: Leaf, *, first_rms: jax.Array, factor: 
     return factor * first_rms * g, {"first_rms": first_rms}
 
 
-def _unit_rms(g: jax.Array, leaf: Leaf, *, size: int) -> tuple[jax.Array, Moments]:
-    """Shampoo's direction, as with `consistent_rms=1`."""
+def _by_token(g: jax.Array, leaf: Leaf, *, size: int) -> tuple[jax.Array, Moments]:
+    """Shampoo's direction, with a root mean square of at most 2 in each token's row."""
     matrices = Matrices(leaf.shape, leaf.axes, size)
     matrix, block = matrices.parts[0], (matrices.rows.length, matrices.columns[0].length)
-    return step_size(matrix, block, 1.0) / step_size(matrix, block, None) * g, {}
+    return 2 * math.sqrt(block[1]) / step_size(matrix, block, None) * g, {}
 
 
 def _over_inputs(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
@@ -171,7 +171,7 @@ class ByRole(Stage):
             "matrix": chain(scaled("matrix", *hidden[method]), decay),
             "embedding": chain(
                 per_leaf(
-                    _unit_rms, constants={"size": block_size}, mask=method == "shampoo", axes=spec
+                    _by_token, constants={"size": block_size}, mask=method == "shampoo", axes=spec
                 ),
                 scaled("embedding", _times_first_rms, 30, init=_unset, needs_params=True),
             ),

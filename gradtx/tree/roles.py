@@ -10,7 +10,7 @@ from gradtx.tree.paths import FlatTree
 _WEIGHT = ("kernel", "weight", "w")
 _HEAD = re.compile(r"(lm_?)?head|unembed(ding)?|embed_out|logits(_dense)?|classifier|readout")
 _EMBEDDING = re.compile(r"(?!patch|time)(.*_)?embed(dings?|_tokens)?|wte|wpe")
-_NUMBERED = re.compile(r"(?:params/)?Dense_(\d+)/kernel")
+_NUMBERED = re.compile(r"(?:params/)?(?:Dense_|layers[_/])(\d+)/(?:kernel|weight)")
 
 
 def with_roles(
@@ -39,7 +39,7 @@ def with_roles(
         mirrors = [
             i for i in matrices if sides(i)[::-1] in tables.values() and len(set(sides(i))) > 1
         ]
-        # Linen numbers its layers in the order of their calls.
+        # Linen and the frameworks' sequences number their layers in the order of their calls.
         numbers = {int(m[1]): i for i, p in enumerate(tree.paths) if (m := _NUMBERED.fullmatch(p))}
         last = numbers[max(numbers)] if numbers else None
         if len(mirrors) == 1 and mirrors[0] in plain:

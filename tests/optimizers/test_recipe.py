@@ -46,7 +46,8 @@ def by_hand(method, params, peak=0.018, beta=0.84, decay=0.02 / 0.018, head=96, 
         return steps(*options.get(method, (adam, 64 / inputs)))
 
     rms = float(np.sqrt(np.mean(np.square(params["embed"]))))
-    table = steps(shampoo(consistent_rms=1.0) if method == "shampoo" else adam, 30 * rms, False)
+    by_token = shampoo(consistent_rms=2 * (4 / 9) ** 0.5)  # a spectral norm of 2√width
+    table = steps(by_token if method == "shampoo" else adam, 30 * rms, False)
     parts = {"head": steps(adam, head / 4), "kernel": hidden(4, 20), "down": hidden(20, 4)}
     parts |= {"embed": parts["head"] if tied else table, "bias": adam}
     return optax.chain(

@@ -1,5 +1,7 @@
 """Which matrices `find_axes` calls embeddings and heads."""
 
+import equinox as eqx
+import jax
 import pytest
 
 import gradtx
@@ -35,6 +37,7 @@ STACK = {"kernel": (2, 8, 50), "bias": (2, 50)}
         (TABLE | {"ups": STACK, "out": kernel(8, 50)}, {E: "tied"}),
         ({"embed": (33, 32), "Dense_0": kernel(32, 32)}, {"embed": "embedding", "Dense_0": "head"}),
         ({"block": {"Dense_0": kernel(8, 4)}}, {}),
+        ({"layers_0": kernel(8, 8), "layers_2": kernel(8, 3)}, {"layers_2": "head"}),
     ],
     ids=[
         "names",
@@ -46,6 +49,7 @@ STACK = {"kernel": (2, 8, 50), "bias": (2, 50)}
         "scanned mirrors",
         "square",
         "none",
+        "sequence",
     ],
 )
 def test_roles(shapes, expected):
@@ -60,3 +64,9 @@ def test_a_declared_kind_stands():
         "matrix",
         "head",
     ]
+
+
+def test_the_last_layer_of_an_equinox_mlp_is_its_head():
+    model = eqx.filter(eqx.nn.MLP(4, 3, 8, 2, key=jax.random.key(0)), eqx.is_array)
+    heads = [path for path, axes in gradtx.find_axes(model).items() if axes.kind == "head"]
+    assert heads == ["layers/2/weight"]
