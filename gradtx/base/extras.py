@@ -21,3 +21,8 @@ def is_instance(node: Any, module: str, *names: str) -> bool:
     """`isinstance` for a framework's classes. If it was never imported, nothing is one of them."""
     loaded = sys.modules.get(module)
     return loaded is not None and any(isinstance(node, getattr(loaded, n, ())) for n in names)
+
+
+def is_optax_probe(params: Any) -> bool:
+    """Whether `params` is the stand-in with which `optax.tree_map_params` finds moments."""
+    return type(params).__name__ == "_ParamsPlaceholder"

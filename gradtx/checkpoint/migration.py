@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from gradtx.base import PyTree, checks
-from gradtx.base.dtypes import is_array, is_trainable
+from gradtx.base.dtypes import is_array, is_key, is_trainable, widen
+from gradtx.checkpoint.conversion import master_like, moment_like
 from gradtx.checkpoint.optax_states import as_accumulate, as_factored, foreign_declaration
 from gradtx.combinators.accumulation import AccumulateState
 from gradtx.engine.state import Role, declaration_of, instances
+from gradtx.engine.storage import MomentTree, elements
 from gradtx.optimizers.sgd import MOMENTUM
-from gradtx.precision.master_weights import MasterWeightsState
-from gradtx.sharding.hosts import put
+from gradtx.precision.master_weights import MASTER_WEIGHTS, MasterWeightsState
+from gradtx.train.state import TrainState
 from gradtx.tree import FlatTree, Keys
 from gradtx.tree.paths import unbox
 
@@ -53,14 +54,14 @@ def _map_entries(
         def mapped(field: str, value: Any) -> Any:
             if roles[field] in ("inner", "groups"):
                 return _map_entries(function, value, (*place, field), after_rate)
-            flat = FlatTree(value)
+            flat = MomentTree(value)
             return flat.replace(
                 {
                     keys: function(
                         _Entry(place, "/".join((field, *keys)), field, kind, roles[field], x)
                     )
-                    for keys, x in flat.arrays().items()
-                    if is_array(x)
+                    for keys, x in flat.moments().items()
+                    if is_array(elements(x))
                 }
             )
 
@@ -117,7 +118,7 @@ def _match_moments(new: list[_Entry], old: list[_Entry]) -> _Pairs:
             )
             pairs += zip(takers, givers, strict=True)
     for taker, giver in pairs:
-        shape, was = jnp.shape(taker.value), jnp.shape(giver.value)
+        shape, was = jnp.shape(elements(taker.value)), jnp.shape(elements(giver.value))
         # Optax drops the axis along which a factor has size 1.
         fitting = [shape] + [shape[:a] + shape[a + 1 :] for a, n in enumerate(shape) if n == 1]
         checks.require(
@@ -168,12 +169,34 @@ def _counts(
         yield entry, values.pop()
 
 
-def _like(template: Any, value: Any) -> jax.Array:
-    """A copy of `value` with the type and sharding of `template`."""
-    copy = jnp.array(value, jnp.result_type(template)).reshape(jnp.shape(template))
-    if isinstance(template, jax.Array) and template.committed:
-        return put(copy, template.sharding)
-    return jnp.asarray(np.asarray(copy)) if copy.committed else copy
+def _carried(entry: _Entry, value: Any) -> Any:
+    return (master_like if entry.kind == MASTER_WEIGHTS else moment_like)(entry.value, value)
+
+
+def _with_run_of(new: TrainState, old: TrainState) -> TrainState:
+    """`new`, with all of `old` but the optimizer's state."""
+    params, masters, fresh = FlatTree(old.params), FlatTree(old.master), FlatTree(new.master)
+    outlines = [
+        {k: (x.shape, x.dtype) for k, x in FlatTree(s.params).arrays().items()} for s in (new, old)
+    ]
+    checks.require(
+        outlines[0] == outlines[1],
+        "the runs' parameters differ in paths, shapes or dtypes. Adopt only opt_state.",
+    )
+
+    def copy(template: Any, value: Any) -> Any:
+        return jnp.copy(value) if is_key(value) else moment_like(template, value)
+
+    def master(keys: Keys, template: jax.Array) -> jax.Array:
+        # A parameter that was frozen until now is its own master weight.
+        param, own = params.get(keys), masters.get(keys)
+        return master_like(template, widen(param) if own is None else own, param)
+
+    rest = [state._replace(opt_state=None, master=None) for state in (new, old)]
+    return jax.tree.map(copy, *rest)._replace(
+        opt_state=new.opt_state,
+        master=fresh.replace({keys: master(keys, x) for keys, x in fresh.arrays().items()}),
+    )
 
 
 @checks.checked
@@ -187,13 +210,15 @@ def adopt_state(
 ) -> PyTree:
     """`new_state`, with the moments and step counts of `old_state`.
 
-    Use it after editing a chain, or to move a running job from Optax. A moment goes to the
-    transform of its kind that has the same parameter. Schedules continue from the old step. What
-    has no old counterpart stays fresh. It refuses to guess, and to lose a moment unasked.
+    Use it after editing a chain, to move a running job from Optax, or to move one between 32, 16
+    and 8 bits. A moment goes to the transform of its kind that has the same parameter. Schedules
+    continue from the old step. What has no old counterpart stays fresh. It refuses to guess, and
+    to lose a moment unasked.
 
     Args:
-        new_state: What the new optimizer's `init` returned.
-        old_state: The old optimizer's state, gradtx's or Optax's.
+        new_state: What the new optimizer's `init` returned for the current parameters.
+        old_state: The old optimizer's state, gradtx's or Optax's. If both are states of
+            `data_parallel`, the parameters, master weights and all else are carried too.
         drop: Old moments to leave behind: field names, such as "nu", or globs on the field and
             the parameter's path, such as "*/head/*".
         step: Where schedules continue. It is needed if the old state counts no steps.
@@ -207,6 +232,10 @@ def adopt_state(
         >>> float(gradtx.metrics(state)["learning_rate"])
         0.75
     """
+    if isinstance(new_state, TrainState) and isinstance(old_state, TrainState):
+        given = new_state.opt_state, old_state.opt_state
+        opt_state = adopt_state(*given, drop=drop, step=step, examples=examples)
+        return _with_run_of(new_state._replace(opt_state=opt_state), old_state)
     globs = [drop] if isinstance(drop, str) else list(drop)
     if instances(new_state, AccumulateState):
         old_state = _converted(old_state, new_state, optax.MultiStepsState, as_accumulate)
@@ -230,6 +259,6 @@ def adopt_state(
             "Pass the examples or tokens seen so far as examples=.",
         )
     return _map_entries(
-        lambda entry: _like(entry.value, values[entry[:2]]) if entry[:2] in values else entry.value,
+        lambda entry: _carried(entry, values[entry[:2]]) if entry[:2] in values else entry.value,
         new_state,
     )

@@ -12,7 +12,7 @@ from gradtx.base.numerics import increment, weighted, zero_count
 from gradtx.combinators.conditional import run_if
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
 from gradtx.engine.rule import moments_at
-from gradtx.tree import FlatTree
+from gradtx.engine.storage import MomentTree
 
 
 @declare_state(
@@ -47,7 +47,7 @@ class _Accumulate(Wrapper):
         every = self.every(state.gradient_step) if callable(self.every) else self.every
         full = state.mini_step + 1 >= jnp.asarray(every, jnp.int32)
         total_weight = state.total_weight + weight
-        stored = FlatTree(state.grad_sum)
+        stored = MomentTree(state.grad_sum)
         sums = {
             index: _add(moments_at("accumulate", flow, index, {"sum": stored})["sum"], grad, weight)
             for index, grad in flow.values(scope).items()

@@ -71,7 +71,10 @@ def _axis_to_slice(step: LeafStep) -> int | None:
     is_whole_here = mesh.size <= 1 or mesh.are_all_axes_manual
     if step.update.size < _HUGE or not is_whole_here or any(c.axes.parts for c in step.calls):
         return None
+    # Scales run along one axis at another pace than their elements.
+    shapes = [x.shape for x in jax.tree.leaves(step) if jnp.ndim(x)]
     over = run_rules.eval_shape(step).sums[0].over
+    over = [axis for axis in over if all(shape[axis] in (1, step.shape[axis]) for shape in shapes)]
     return max(over, key=lambda axis: min(step.shape[axis], _SLICES), default=None)
 
 

@@ -1,7 +1,8 @@
 """The function that runs all of one leaf's rules, and stores their moments."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -10,22 +11,9 @@ import numpy as np
 
 from gradtx.base.dtypes import is_trainable, real_dtype, wide_dtype, widen
 from gradtx.engine.leaf import Leaf
+from gradtx.engine.storage import Place, Quantized, Storage
 from gradtx.tree.axes import Axes
 from gradtx.tree.shards import Split
-
-
-@dataclasses.dataclass(frozen=True)
-class Storage:
-    """The default format: a moment keeps its dtype, and is rounded to the nearest value."""
-
-    def dtype_for(self, computed: np.dtype) -> np.dtype:
-        """The dtype of a moment that asks for none, and is computed in `computed`."""
-        return computed
-
-    def store(self, value: jax.Array, dtype: np.dtype, seed: jax.Array | None) -> jax.Array:
-        """`value` in `dtype`. A format that rounds at random gets a `seed` for each array."""
-        return value.astype(dtype)
-
 
 Moments: TypeAlias = dict[str, jax.Array]
 LeafRule: TypeAlias = Callable[..., tuple[jax.Array, Moments]]
@@ -91,6 +79,23 @@ def run_rules(step: LeafStep, totals: Sequence[jax.Array] = ()) -> LeafResult:
         totals: The whole leaf's answers to the first sums. Later ones cover this shard only.
             A caller that holds a shard totals the result's `sums`, and runs this again.
     """
+    trial = _run(step, totals, [{}] * len(step.calls))
+    scales = [{name: x.scales for name, x in _quantized(new).items()} for new in trial.moments]
+    if not any(scales):
+        return trial
+    # New codes need their group's new scale. Left alone, XLA would keep the moments in float32
+    # until it has that. The barrier makes it compute them again, from the codes.
+    old = jax.tree.map(jax.lax.optimization_barrier, [_quantized(c.moments) for c in step.calls])
+    calls = [replace(c, moments=c.moments | own) for c, own in zip(step.calls, old, strict=True)]
+    known = [*totals, *(own.value for own in trial.sums[len(totals) :])]
+    return _run(replace(step, calls=calls), known, scales)._replace(sums=trial.sums)
+
+
+def _quantized(moments: Mapping[str, Any]) -> dict[str, Quantized]:
+    return {name: x for name, x in moments.items() if isinstance(x, Quantized)}
+
+
+def _run(step: LeafStep, totals: Sequence[jax.Array], scales: Sequence[Moments]) -> LeafResult:
     sums: list[ShardSum] = []
 
     def total(value: jax.Array, over: tuple[int, ...]) -> jax.Array:
@@ -103,15 +108,16 @@ def run_rules(step: LeafStep, totals: Sequence[jax.Array] = ()) -> LeafResult:
         dtype = jnp.promote_types(wide_dtype(step.update), wide_dtype(stored))
         update = step.update.astype(dtype)
         known = None if step.param is None else widen(step.param), stored.dtype, step.shape
-        for call in step.calls:
+        place = Place(step.shape, stored.shape, step.split)
+        for call, own_scales in zip(step.calls, scales, strict=True):
             leaf = Leaf(*known, call.axes, call.marks, stored.shape, step.split, total)
-            arguments = dict(call.options)
-            arguments |= {k: widen(v) if is_trainable(v) else v for k, v in call.moments.items()}
+            old = {k: call.storage.load(v, place) for k, v in call.moments.items()}
+            arguments = dict(call.options) | old
             arguments |= {
                 k: in_precision_of(v, dtype) for k, v in (call.scalars | call.arrays).items()
             }
             update, new = call.rule(update, leaf, **arguments)
-            results.append(_stored(call, new))
+            results.append(_stored(call, old, new, place, own_scales))
             if call.record is not None:
                 results[-1][call.record] = leaf._per_layer(new[call.record]).astype(jnp.float32)
     return LeafResult(update, results, sums)
@@ -122,16 +128,18 @@ def in_precision_of(value: jax.Array, dtype: np.dtype) -> jax.Array:
     return value.astype(real_dtype(dtype)) if jnp.issubdtype(value.dtype, jnp.floating) else value
 
 
-def _stored(call: RuleCall, new: Moments) -> Moments:
+def _stored(call: RuleCall, old: Moments, new: Moments, place: Place, scales: Moments) -> Moments:
     stored = {}
-    for number, (name, old) in enumerate(call.moments.items()):
-        if old is not None:
-            if new[name].shape != old.shape or is_trainable(new[name]) > is_trainable(old):
+    for number, (name, was) in enumerate(old.items()):
+        if was is not None:
+            if new[name].shape != was.shape or is_trainable(new[name]) > is_trainable(was):
                 raise TypeError(
-                    f"per_leaf: the moment {name} is stored as {old.dtype}{list(old.shape)}, which "
+                    f"per_leaf: the moment {name} is stored as {was.dtype}{list(was.shape)}, which "
                     f"cannot hold the rule's {new[name].dtype}{list(new[name].shape)}. Call init "
                     "with the same tree as update, and build the moment as the rule returns it."
                 )
             seed = None if call.seed is None else call.seed + number
-            stored[name] = call.storage.store(new[name], old.dtype, seed)
+            stored[name] = call.storage.store(
+                new[name], call.moments[name], place, seed, scales.get(name)
+            )
     return stored

@@ -15,8 +15,8 @@ from gradtx.engine.leaf_step import LeafRule, Moments, RuleCall
 from gradtx.engine.scope import Scope
 from gradtx.engine.stage import Pending, Stage, as_transform
 from gradtx.engine.state import declaration_of
+from gradtx.engine.storage import MomentTree, elements
 from gradtx.tree.axis_spec import AxesByGlob, AxisSpec
-from gradtx.tree.paths import FlatTree
 from gradtx.tree.patterns import Choice
 from gradtx.tree.selection import Selection
 from gradtx.tree.shards import broadcasts, own_shard
@@ -113,19 +113,18 @@ class Rule(Stage):
             raise ValueError(
                 f"{self.name}: needs the parameters. Call update(grads, state, params)."
             )
-        old = {field: FlatTree(getattr(state, field)) for field in self._moment_fields(state)}
+        old = {field: MomentTree(getattr(state, field)) for field in self._moment_fields(state)}
         state, step_scalars = self.begin(state)
         shared = RuleCall(self.rule, storage=scope.storage, record=self.record)
         calls = bind(self.name, scope, shared, {**self.constants, **step_scalars})
         marked = {k: set(v.pick(scope.tree, scope.active)) for k, v in self.marks.items()}
         new = {}
         for index, call in calls.items():
-            label = "/".join((scope.tree.paths[index], *old)).encode()
             has_seed = old and scope.seed is not None
             call = dataclasses.replace(
                 call,
                 moments=moments_at(self.name, flow, index, old),
-                seed=scope.seed + np.uint32(zlib.crc32(label)) if has_seed else None,  # type: ignore[operator]
+                seed=seed_for(scope.seed, scope.tree.paths[index], *old) if has_seed else None,
                 marks=frozenset(mark for mark, chosen in marked.items() if index in chosen),
                 axes=scope.axes[index],
             )
@@ -156,6 +155,11 @@ class Rule(Stage):
                 f"{type(state).__name__}. Pass what this transform's init returned."
             )
         return self.moments
+
+
+def seed_for(seed: Any, *names: str) -> jax.Array:
+    """A step's seed, made different for each leaf and field."""
+    return seed + np.uint32(zlib.crc32("/".join(names).encode()))
 
 
 def options_and_inputs(given: Mapping[str, Any]) -> tuple[tuple[tuple[str, Any], ...], Moments]:
@@ -191,10 +195,12 @@ def bind(name: str, scope: Scope, call: RuleCall, given: Mapping[str, Any]) -> d
     }
 
 
-def moments_at(name: str, flow: Flow, index: int, trees: Mapping[str, FlatTree]) -> dict[str, Any]:
+def moments_at(
+    name: str, flow: Flow, index: int, trees: Mapping[str, MomentTree]
+) -> dict[str, Any]:
     """An update's leaf in each of `trees`, or None where only the others have one."""
     moments = {field: tree.get(flow.tree.keys[index]) for field, tree in trees.items()}
-    shapes = [jnp.shape(moment) for moment in moments.values() if moment is not None]
+    shapes = [jnp.shape(elements(moment)) for moment in moments.values() if moment is not None]
     if trees and not shapes:
         raise ValueError(
             f'{name}: the state has nothing for "{flow.tree.paths[index]}". Call init with the '

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from gradtx.base import MaskedNode, PyTree
 from gradtx.base.dtypes import is_array, is_trainable, real_dtype, wide_dtype, widen
-from gradtx.engine.leaf_step import Storage
+from gradtx.base.extras import is_optax_probe
+from gradtx.engine.storage import Place, Quantized, Storage, elements
 from gradtx.tree.axes import Axes
 from gradtx.tree.paths import FlatTree, Keys, unbox
 from gradtx.tree.selection import Selection
@@ -57,6 +58,9 @@ class Scope:
 
     def split(self, index: int) -> Split:
         return self.splits.get(index) or ((),) * len(self.tree.shapes[index])
+
+    def place(self, index: int, shard: Any) -> Place:
+        return Place(self.tree.shapes[index], jnp.shape(shard), self.split(index))
 
     def mesh_axes(self) -> list[MeshAxes]:
         """The mapped axes over which each active leaf is split."""
@@ -112,12 +116,19 @@ class Scope:
                 mapped = mesh_axes_of([self.split(index)[axis] for axis in over])
                 (like,) = sum_over_devices([like], [mapped])
             if over is not None:
-                stored = dtype if asked else self.storage.dtype_for(stored)
-                moments[index] = jnp.full_like(like, value, stored)
+                first = jnp.full_like(like, value, dtype if asked else stored)
+                place = None if over else self.place(index, like)
+                moments[index] = first if asked else self.storage.first(first, place)
                 factored |= {id(moments[index])} if over else set()
-        tree = self.only(moments).tree_of(moments)
-        # A Flax box's sharding names would not fit a factor.
-        return unbox(tree, lambda array: id(array) in factored) if factored else tree
+        tree = self.only(moments).tree_of({index: elements(x) for index, x in moments.items()})
+        # A Flax box's sharding names would not fit a factor, or scales.
+        tree = unbox(tree, lambda array: id(array) in factored) if factored else tree
+        scales = {index: x.scales for index, x in moments.items() if isinstance(x, Quantized)}
+        if dtype is None and self.storage.has_scales:
+            # A plain leaf has Optax's probe pass over the scales, whose shapes are their own.
+            of_all = unbox(self.only(scales).tree_of(scales))
+            return Quantized(tree, 0 if is_optax_probe(self.tree.tree) else of_all)
+        return tree
 
 
 def _hole(leaf: Any) -> Any:

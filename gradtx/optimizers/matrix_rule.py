@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from gradtx.base import AnyTransform, EmptyState, PyTree, Transform, checks
 from gradtx.base.dtypes import common_dtype, is_trainable, wide_dtype
+from gradtx.base.extras import is_optax_probe
 from gradtx.engine import (
     Flow,
     Moments,
@@ -23,7 +24,6 @@ from gradtx.engine import (
 from gradtx.engine.leaf_step import in_precision_of
 from gradtx.engine.rule import Begin, options_and_inputs
 from gradtx.engine.state import declaration_of
-from gradtx.precision.optax_chain import is_optax_probe
 from gradtx.sharding.exchange import Sharded, Work
 from gradtx.sharding.matrices import Devices
 from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, FlatTree, Keys

@@ -1,5 +1,6 @@
 """Gradient descent and momentum, Nesterov's included."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,10 @@ from gradtx.base.numerics import debias_factor, increment, zero_count
 from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
 from gradtx.engine.state import instances
+from gradtx.engine.storage import MomentTree
 from gradtx.optimizers.learning_rate import identity, scale_by_learning_rate
 from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.precision.quantization import in_full
 from gradtx.tree import AxesByGlob, Choice, FlatTree
 from gradtx.tree.paths import unbox
 
@@ -106,6 +109,11 @@ def ema(
         >>> float(tx.update(1.0, tx.init(0.0))[0])
         0.25
     """
+    return ema_from(lambda leaves: leaves.full(0, accumulator_dtype), decay, debias)
+
+
+def ema_from(first: Callable[[Scope], PyTree], decay: Scalar, debias: bool) -> Transform:
+    """`ema`, whose moment `first` makes."""
 
     def begin(state: EmaState) -> tuple[EmaState, dict[str, Any]]:
         count = increment(state.count)
@@ -113,7 +121,7 @@ def ema(
 
     return per_leaf(
         _moving_average,
-        init=lambda leaves: EmaState(zero_count(), leaves.full(0, accumulator_dtype)),
+        init=lambda leaves: EmaState(zero_count(), first(leaves)),
         begin=begin,
         constants={"decay": decay},
     )
@@ -207,11 +215,11 @@ def nesterov_weights(params: PyTree, opt_state: Any) -> PyTree:
     flat = FlatTree(params)
     weights = {}
     for state in states:
-        momentum, traces = unbox(state.last_momentum), FlatTree(state.trace)
+        momentum, traces = unbox(state.last_momentum), MomentTree(state.trace)
         for keys, param in zip(flat.keys, flat.leaves, strict=True):
             if (trace := traces.get(keys)) is not None:
                 point = widen(param)
-                moved = point - momentum.astype(point.dtype) * trace.astype(point.dtype)
+                moved = point - momentum.astype(point.dtype) * in_full(trace).astype(point.dtype)
                 weights[keys] = moved.astype(jnp.result_type(param))
     return flat.replace(weights)
 

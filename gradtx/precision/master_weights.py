@@ -1,7 +1,7 @@
-"""Float32 copies of low-precision parameters, which keep the steps that rounding would lose."""
+"""Master weights of low-precision parameters, which keep the steps that rounding would lose."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from gradtx.base import PyTree, Transform, checks
 from gradtx.base.dtypes import is_low_precision, typed_like, widen
+from gradtx.base.extras import is_optax_probe
 from gradtx.engine import (
     Flow,
     Leaf,
@@ -20,21 +21,36 @@ from gradtx.engine import (
     as_transform,
     declare_state,
 )
-from gradtx.engine.rule import moments_at
+from gradtx.engine.rule import moments_at, seed_for
 from gradtx.engine.state import instances
-from gradtx.precision.optax_chain import is_followed_in_optax_chain, is_optax_probe
+from gradtx.engine.storage import MomentTree, Place, Storage
+from gradtx.precision.corrections import corrected, correction_of, is_correction, split_weight
+from gradtx.precision.optax_chain import is_followed_in_optax_chain
+from gradtx.precision.rounding import scramble
 from gradtx.tree import FlatTree
 
+MASTER_WEIGHTS = "master weights"
 
-@declare_state("master weights", master="moment")
+
+@declare_state(MASTER_WEIGHTS, master="moment")
 class MasterWeightsState(NamedTuple):
     master: PyTree
 
 
-def first_masters(scope: Scope) -> PyTree:
-    """A float32 copy of each low-precision parameter and holes for the rest, or None if none."""
-    low = scope.only(index for index in scope.active if is_low_precision(scope.params[index]))
-    return low.map(lambda param: param) if low.active else None
+def first_masters(scope: Scope, storages: Mapping[str, Storage]) -> PyTree:
+    """A float32 copy or a correction for each low-precision parameter, or None if there is none.
+
+    `storages` has the formats that differ from the scope's, by path.
+    """
+
+    def first(index: int) -> jax.Array:
+        param, storage = scope.params[index], storages.get(scope.tree.paths[index], scope.storage)
+        if storage.has_correction(jnp.result_type(param), scope.tree.shapes[index]):
+            return jnp.zeros_like(param, jnp.int8)
+        return widen(param)
+
+    low = {index: first(index) for index in scope.active if is_low_precision(scope.params[index])}
+    return scope.only(low).tree_of(low) if low else None
 
 
 def _current(master: jax.Array, param: jax.Array, dtype: Any) -> jax.Array:
@@ -42,12 +58,14 @@ def _current(master: jax.Array, param: jax.Array, dtype: Any) -> jax.Array:
 
     So weights that the user loads, prunes or clips between steps stay as the user set them.
     """
+    if is_correction(master):
+        return corrected(param, master)
     precision = jnp.finfo(dtype)
     spacing = float(precision.eps) * (jnp.abs(param) + float(precision.tiny))
     return jnp.where(jnp.abs(master - param) <= spacing, master, param)
 
 
-def _has_master(name: str, masters: FlatTree, scope: Scope, index: int, param: Any) -> bool:
+def _has_master(name: str, masters: MomentTree, scope: Scope, index: int, param: Any) -> bool:
     found = masters.get(scope.tree.keys[index]) is not None
     if is_low_precision(param) and not found:
         raise ValueError(
@@ -59,7 +77,7 @@ def _has_master(name: str, masters: FlatTree, scope: Scope, index: int, param: A
 
 def read_masters(name: str, trained: Scope, master: PyTree) -> PyTree:
     """The parameters in at least float32, from the master weights of the `trained` ones."""
-    masters, weights = FlatTree(master), {i: widen(p) for i, p in trained.params.items()}
+    masters, weights = MomentTree(master), {i: widen(p) for i, p in trained.params.items()}
     for index in trained.active:
         param = trained.params[index]
         if _has_master(name, masters, trained, index, param):
@@ -68,10 +86,18 @@ def read_masters(name: str, trained: Scope, master: PyTree) -> PyTree:
     return trained.tree.replace({trained.tree.keys[i]: weight for i, weight in weights.items()})
 
 
-def write_masters(weights: PyTree, params: PyTree, master: PyTree) -> tuple[PyTree, PyTree]:
+def write_masters(
+    weights: PyTree, params: PyTree, master: PyTree, step: jax.Array
+) -> tuple[PyTree, PyTree]:
     """The parameters and master weights that hold `weights`, which came from `read_masters`."""
     masters, wide = FlatTree(master), FlatTree(weights)
-    return typed_like(params, weights), masters.replace({k: wide.get(k) for k in masters.arrays()})
+    new, rounded = {keys: wide.get(keys) for keys in masters.arrays()}, {}
+    for keys, old in masters.arrays().items():
+        if is_correction(old):
+            seed = seed_for(scramble(step.astype(jnp.uint32)), *keys, "master")
+            weight, rounded[keys] = split_weight(new[keys], Place.whole(old.shape), seed)
+            new[keys] = correction_of(weight, rounded[keys])
+    return typed_like(params, wide.replace(rounded)), masters.replace(new)
 
 
 def _step_master(step: jax.Array, leaf: Leaf, *, master: jax.Array) -> tuple[jax.Array, Moments]:
@@ -84,6 +110,16 @@ def _step_master(step: jax.Array, leaf: Leaf, *, master: jax.Array) -> tuple[jax
     # Taken from the new master alone, the update needs no copy of the step or of the old master.
     master = master + step
     return master - param, {"master": master}
+
+
+def _step_correction(
+    step: jax.Array, leaf: Leaf, *, master: jax.Array, place: Place, seed: jax.Array
+) -> tuple[jax.Array, Moments]:
+    weight, wanted = split_weight(corrected(leaf.param, master) + step, place, seed)
+    # A step as large as the parameter is rounded on its way there. A cast might be optimised away.
+    update = jax.lax.reduce_precision(wanted - leaf.param, 8, 7)
+    param = jax.lax.reduce_precision(leaf.param + update, 8, 7)
+    return update, {"master": correction_of(weight, param)}
 
 
 # For each flow that a chain is running: what moves each master weight once that chain has ended.
@@ -127,7 +163,7 @@ class _MasterWeights(Stage):
         if is_optax_probe(scope.tree.tree):
             # A plain leaf has the probe pass over the copies, whose holes would not match.
             return MasterWeightsState(0)
-        masters = first_masters(scope)
+        masters = first_masters(scope, {})
         if masters is not None and is_followed_in_optax_chain():
             raise ValueError(
                 f"{self._name}: some parameters have low precision, so its updates come from "
@@ -137,7 +173,7 @@ class _MasterWeights(Stage):
         return MasterWeightsState(masters)
 
     def run(self, flow: Flow, scope: Scope, state: MasterWeightsState) -> Pending:
-        masters = FlatTree(state.master)
+        masters = MomentTree(state.master)
         new: dict[Any, Moments] = {}
         for index in scope.active:
             stored = flow.params.get(index, flow.tree.leaves[index])
@@ -145,16 +181,29 @@ class _MasterWeights(Stage):
                 if flow.dtypes[index].itemsize < 4:
                     flow.dtypes[index] = jnp.dtype(jnp.float32)
                 continue
-            if index not in flow.params and not is_low_precision(stored):
+            moments = moments_at(self._name, flow, index, {"master": masters})
+            call, has_correction = (
+                RuleCall(_step_master, moments=moments),
+                is_correction(moments["master"]),
+            )
+            if index not in flow.params and (has_correction or not is_low_precision(stored)):
                 raise ValueError(
                     f'{self._name}: needs the parameters to tell how "{flow.tree.paths[index]}" '
                     "is rounded. Call update(grads, state, params)."
                 )
             flow.dtypes[index] = jnp.result_type(stored)
-            moments = moments_at(self._name, flow, index, {"master": masters})
+            if has_correction:
+                if scope.seed is None or stored.dtype != jnp.bfloat16:
+                    raise TypeError(
+                        f'{self._name}: "{flow.tree.paths[index]}" has an 8-bit master weight, '
+                        "which needs a bfloat16 parameter and narrow_moments(tx, bits=8). To "
+                        "change the format, use gradtx.adopt_state."
+                    )
+                seed = seed_for(scope.seed, flow.tree.paths[index], "master")
+                options = (("place", scope.place(index, stored)),)
+                call = RuleCall(_step_correction, options, {"seed": seed}, moments=moments)
 
-            def move(index: int = index, moments: Moments = moments) -> None:
-                call = RuleCall(_step_master, moments=moments)
+            def move(index: int = index, call: RuleCall = call) -> None:
                 new[flow.tree.keys[index]] = flow.queue(index, call)
 
             if flow in _waiting:

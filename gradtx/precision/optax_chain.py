@@ -30,8 +30,3 @@ def is_inside_multi_steps() -> bool:
     """Whether this runs inside the `init` of `optax.MultiSteps`."""
     frames = traceback.walk_stack(inspect.currentframe())
     return any(frame.f_code is optax.MultiSteps.init.__code__ for frame, _ in frames)
-
-
-def is_optax_probe(params: Any) -> bool:
-    """Whether `params` is the stand-in with which `optax.tree_map_params` finds moments."""
-    return type(params).__name__ == "_ParamsPlaceholder"

@@ -1,43 +1,56 @@
-"""Moments in half the memory, with stochastic rounding."""
+"""`narrow_moments`: an optimizer's state in 16 or 8 bits, with stochastic rounding."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import math
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import AnyTransform, Transform, checks
+from gradtx.base.extras import is_optax_probe
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
-from gradtx.engine.leaf_step import Storage
 from gradtx.engine.stage import Foreign
+from gradtx.engine.state import instances
+from gradtx.engine.storage import Place, Quantized, Storage
+from gradtx.precision.quantization import dequantize, quantize
+from gradtx.precision.rounding import rounded_at_random, scramble
+
+# Smaller leaves, such as biases and norms, hold little of the memory and stay in float32.
+_LEAST = 4096
 
 
-def _scramble(bits: jax.Array) -> jax.Array:
-    """MurmurHash3's 32-bit finalizer. Unlike `jax.random`, it fuses into the loop that uses it."""
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+class _SixteenBits(Storage):
+    def first(self, value: jax.Array, place: Place | None) -> Any:
+        return value.astype(jnp.bfloat16) if value.dtype == jnp.float32 else value
+
+    def store(self, value: jax.Array, old: Any, place: Place, seed: Any, scales: Any) -> Any:
+        if old.dtype == jnp.bfloat16:
+            value = rounded_at_random(value.astype(jnp.float32), place, seed, 16)
+        return value.astype(old.dtype)
 
 
-class _Bfloat16(Storage):
-    """One of a value's two bfloat16 neighbours, the nearer being the likelier."""
+class _EightBits(_SixteenBits):
+    has_scales = True
 
-    def dtype_for(self, computed: np.dtype) -> np.dtype:
-        return jnp.dtype(jnp.bfloat16) if computed == jnp.float32 else computed
+    def first(self, value: jax.Array, place: Place | None) -> Any:
+        if place and math.prod(place.shape) >= _LEAST and value.dtype == jnp.float32:
+            return quantize(value, place, np.uint32(0))
+        return value
 
-    def store(self, value: jax.Array, dtype: np.dtype, seed: Any) -> jax.Array:
-        if dtype != jnp.bfloat16:
-            return value.astype(dtype)
-        x = value.astype(jnp.float32)
-        position = jnp.zeros_like(x, jnp.uint32)
-        for axis, size in enumerate(x.shape):
-            position = position * size + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
-        noise = _scramble(position + _scramble(seed)) >> 16
-        # bfloat16 is the upper half of a float32, so a carry out of the lower half rounds up.
-        bits = (jax.lax.bitcast_convert_type(x, jnp.uint32) + noise) & np.uint32(0xFFFF0000)
-        rounded = jax.lax.bitcast_convert_type(bits, jnp.float32)
-        return jnp.where(jnp.isfinite(x), rounded, x).astype(dtype)
+    def has_correction(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
+        return dtype == jnp.bfloat16 and math.prod(shape) >= _LEAST
+
+    def load(self, stored: Any, place: Place) -> Any:
+        if isinstance(stored, Quantized):
+            return dequantize(stored, place)
+        return super().load(stored, place)
+
+    def store(self, value: jax.Array, old: Any, place: Place, seed: Any, scales: Any) -> Any:
+        if isinstance(old, Quantized):
+            return quantize(value.astype(jnp.float32), place, seed, scales)
+        return super().store(value, old, place, seed, scales)
 
 
 @declare_state("narrow_moments", rounding_seed="statistic", inner_state="inner")
@@ -46,28 +59,74 @@ class NarrowMomentsState(NamedTuple):
     inner_state: Any
 
 
-class _NarrowMoments(Wrapper):
-    def init(self, scope: Scope) -> NarrowMomentsState:
-        inner_state = self.inner.init(dataclasses.replace(scope, storage=_Bfloat16()))
-        return NarrowMomentsState(jnp.zeros((), jnp.uint32), inner_state)
+@declare_state(
+    "narrow_moments",
+    upgrade="If it has wider moments, restore it with the old optimizer and use adopt_state.",
+    rounding_seed="statistic",
+    inner_state="inner",
+    paths="setting",
+)
+class EightBitState(NamedTuple):
+    """The keys of `paths` tell `data_parallel` which leaves are under 8 bits. It has no values."""
 
-    def run(self, flow: Flow, scope: Scope, state: NarrowMomentsState) -> Pending:
+    rounding_seed: jax.Array
+    inner_state: Any
+    paths: Any
+
+
+def storages(opt_state: Any) -> dict[str, Storage]:
+    """The format of each leaf that is under 8 bits, by its path."""
+    states = instances(opt_state, EightBitState).values()
+    return {path: _EightBits() for state in states for path in state.paths}
+
+
+@dataclasses.dataclass
+class _NarrowMoments(Wrapper):
+    bits: int
+
+    @property
+    def _storage(self) -> Storage:
+        return _EightBits() if self.bits == 8 else _SixteenBits()
+
+    def init(self, scope: Scope) -> Any:
+        inner_state = self.inner.init(dataclasses.replace(scope, storage=self._storage))
+        seed = jnp.zeros((), jnp.uint32)
+        if self.bits == 16:
+            return NarrowMomentsState(seed, inner_state)
+        paths = dict.fromkeys(scope.tree.paths[index] for index in scope.active)
+        return EightBitState(seed, inner_state, 0 if is_optax_probe(scope.tree.tree) else paths)
+
+    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        if not isinstance(state, EightBitState if self.bits == 8 else NarrowMomentsState):
+            raise TypeError(
+                f"narrow_moments: its init did not make this state with bits={self.bits}. Carry "
+                "the state over with gradtx.adopt_state(tx.init(params), state)."
+            )
         seed = jnp.asarray(state.rounding_seed)
-        scope = dataclasses.replace(scope, storage=_Bfloat16(), seed=_scramble(seed))
+        scope = dataclasses.replace(scope, storage=self._storage, seed=scramble(seed))
         pending = self.inner.run(flow, scope, state.inner_state)
-        return lambda: NarrowMomentsState(seed + 1, pending())
+        return lambda: state._replace(rounding_seed=seed + 1, inner_state=pending())
 
 
 @checks.checked
-def narrow_moments(tx: AnyTransform) -> Transform:
-    """Store the float32 moments of `tx` in bfloat16, rounded up or down at random.
+def narrow_moments(tx: AnyTransform, bits: Literal[16, 8] = 16) -> Transform:
+    """Store the float32 moments of `tx` in fewer bits, with stochastic rounding.
 
     Rounded to the nearest value, a slow average such as Adam's second moment stops moving. Rounded
-    at random it is right on average. Master weights and `accumulate`'s sums stay in float32.
+    at random it is right on average. The draws do not depend on the mesh. `accumulate`'s sums,
+    Shampoo's factors and moments that were given a dtype keep theirs.
+
+    Args:
+        tx: A gradtx optimizer, or a chain of gradtx transforms.
+        bits: With 16, moments are bfloat16. With 8, they are quantised in groups of 32, and a
+            bfloat16 parameter's master weight takes one byte. Leaves of under 4,096 elements and
+            factored moments then stay in float32.
 
     Examples:
-        >>> gradtx.narrow_moments(gradtx.trace(0.9)).init(jnp.ones(4)).inner_state.trace.dtype.name
-        'bfloat16'
+        >>> tx = gradtx.narrow_moments(gradtx.adamw(1e-3), bits=8)
+        >>> state = jax.eval_shape(tx.init, jnp.ones((1024, 1024), jnp.bfloat16))
+        >>> sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) // 1024**2
+        3
     """
     inner = as_stage("tx", tx)
     checks.require(
@@ -75,4 +134,4 @@ def narrow_moments(tx: AnyTransform) -> Transform:
         "tx holds a transform that is not gradtx's, whose moments it cannot reach. "
         "Wrap only the gradtx parts of the chain.",
     )
-    return as_transform(_NarrowMoments(inner))
+    return as_transform(_NarrowMoments(inner, bits))

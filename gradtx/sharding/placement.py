@@ -14,6 +14,8 @@ from jax.sharding import Mesh, NamedSharding
 from gradtx.base import PyTree
 from gradtx.base.extras import is_instance
 from gradtx.engine.state import declaration_of, find_states, instances
+from gradtx.engine.storage import Quantized
+from gradtx.precision.quantization import scales_split
 from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of
 from gradtx.sharding.owners import Owners, block_state_splits
 from gradtx.tree import Axes, FlatTree, Keys
@@ -112,6 +114,10 @@ class Placement:
             keys: Owners(axes, self.split(keys)) for keys, axes in self.axes.items() if axes.inputs
         }
         splits.update(block_state_splits(opt_state, owners, self.mesh.shape))
+        for place, moment in instances(opt_state, Quantized).items():
+            for keys in FlatTree(moment.scales).arrays().keys() & self.splits.keys():
+                leaf = self.params.get(keys).shape, self.split(keys)
+                splits[*place, "scales", *keys] = scales_split(*leaf, self.mesh.shape)
         for place, state in instances(opt_state, optax.FactoredState).items():
             # Each of these lacks one of its parameter's two longest axes.
             for field, rank in (("v_row", -1), ("v_col", -2)):

@@ -159,17 +159,19 @@ def state_specs(
     # MeshAxes that share a dimension are listed in the order that `param_specs` gives them.
     orders = [axes for split in given.values() for axes in split]
 
-    def spec(whole: Any, *shards: Any) -> PartitionSpec:
+    def spec(whole: Any, shard: Any, *shards: Any) -> PartitionSpec:
         split = []
         for dimension, size in enumerate(whole.shape):
             axes = {a for a, p in zip(sizes, shards, strict=True) if p.shape[dimension] != size}
+            # 8-bit scales may divide over each of two mesh axes, and not over both.
+            axes = axes if shard.shape[dimension] != size else set()
             split.append(next((o for o in orders if set(o) == axes), tuple(axes)))
         return spec_of(tuple(split))
 
     shapes = shapes_with(())
-    specs = jax.tree.map(spec, shapes, *(shapes_with((axis,)) for axis in sizes))
     # Where a block's state lives depends on all mesh axes at once.
     with collecting_owners() as owners:
-        shapes_with(tuple(sizes))
+        shards = shapes_with(tuple(sizes))
+    specs = jax.tree.map(spec, shapes, shards, *(shapes_with((axis,)) for axis in sizes))
     of_blocks = block_state_splits(shapes, owners, sizes)
     return FlatTree(specs).replace({keys: spec_of(split) for keys, split in of_blocks})

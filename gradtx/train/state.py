@@ -18,7 +18,8 @@ class TrainState(NamedTuple):
         opt_state: The optimizer's state.
         model_state: What the model changes by itself, such as batch statistics, or None.
         key: The run's random key, or None. Each step derives its own from it.
-        master: A float32 copy of each low-precision parameter that is not frozen, or None.
+        master: The master weight of each low-precision parameter that is not frozen, or None. It
+            is a float32 copy, or under 8 bits a correction.
         skips: The counts of skipped steps.
         loss_scale: The loss scale, which is used only if the loss computes in float16.
     """

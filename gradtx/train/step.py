@@ -19,6 +19,7 @@ from gradtx.optimizers.matrix_rule import PerMatrix
 from gradtx.optimizers.metrics import metrics as optimizer_metrics
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import first_masters, read_masters, write_masters
+from gradtx.precision.storage import storages
 from gradtx.sharding.mesh import spec_of
 from gradtx.train.frozen import unfrozen_scope
 from gradtx.train.mesh_gradient import Layout
@@ -53,7 +54,8 @@ class Training:
         trained = Scope.of_params(params)
         if any(map(is_low_precision, trained.params.values())):
             trained = unfrozen_scope(self.tx, params, opt_state, {})
-        master, frozen = FlatTree(first_masters(trained)), set(trained.params) - set(trained.active)
+        master = FlatTree(first_masters(trained, storages(opt_state)))
+        frozen = set(trained.params) - set(trained.active)
         # In place of None, flax.serialization still reads the copy that a frozen leaf once had.
         holes = {trained.tree.keys[i]: None for i in frozen if is_low_precision(trained.params[i])}
         return TrainState(
@@ -172,7 +174,7 @@ class Training:
             dict(enumerate(trained_leaves(apply_updates(weights, updates)))) | means.overwritten
         )
         moved = _in_shards(layout, with_trained_leaves(weights, list(leaves.values())))
-        params, master = write_masters(moved, state.params, state.master)
+        params, master = write_masters(moved, state.params, state.master, state.step)
         return state._replace(
             params=params,
             opt_state=typed_like(state.opt_state, opt_state),

@@ -139,12 +139,14 @@ def test_data_parallel_can_skip_spikes_or_nothing():
     assert np.isnan(final([BAD], skip_nonfinite=False))
 
 
-def test_100_000_steps_in_bfloat16_with_bad_steps_end_like_float32():
+@pytest.mark.parametrize(("width", "bits"), [(16, 32), (512, 8)])
+def test_100_000_steps_in_bfloat16_with_bad_steps_end_like_float32(width, bits):
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(4096, 8)).astype(np.float32)
     targets = np.sin(inputs @ rng.normal(size=8) / 3) + 0.1 * rng.normal(size=4096)
     inputs, targets = jnp.asarray(inputs), jnp.asarray(targets, jnp.float32)
-    start = random_tree(1, {"hidden": (8, 16), "out": (16,)}, scale=0.3)
+    start = random_tree(1, {"hidden": (8, width), "out": (width,)}, scale=0.3)
+    start["out"] *= (16 / width) ** 0.5
     rows = rng.integers(0, 4096, (100_000, 16))
     poison = rng.choice([1, np.nan, np.inf], (100_000, 1), p=[0.998, 0.001, 0.001]).repeat(16, 1)
 
@@ -158,12 +160,15 @@ def test_100_000_steps_in_bfloat16_with_bad_steps_end_like_float32():
 
     def run(dtype, factors):
         rate = gradtx.warmup_cosine_decay_schedule(0.0, 3e-4, 1000, 100_000)
-        dp = gradtx.data_parallel(loss_fn, gradtx.adamw(rate), mesh_of(1))
+        tx = gradtx.adamw(rate)
+        tx = gradtx.narrow_moments(tx, 8) if bits == 8 and dtype == jnp.bfloat16 else tx
+        dp = gradtx.data_parallel(loss_fn, tx, mesh_of(1))
         state = dp.init(jax.tree.map(lambda w: w.astype(dtype), start))
         batches = {"rows": rows, "factor": factors.astype(np.float32)}
         return jax.lax.scan(lambda s, b: (dp.step(s, b)[0], None), state, batches)[0]
 
     clean, rough = run(jnp.float32, np.ones_like(poison)), run(jnp.bfloat16, poison)
+    assert rough.master["hidden"].dtype.itemsize == bits // 8
     assert rough.skips.skipped == (poison[:, 0] != 1).sum() > 150
     assert final_loss(clean.params) < 0.05 * final_loss(start)
     assert_close(final_loss(rough.params), final_loss(clean.params), rtol=0.01, atol=0)

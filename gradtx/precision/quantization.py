@@ -1,0 +1,132 @@
+"""Moments as 8-bit floats, in groups that share a power of two.
+
+A code has four bits of mantissa, and three of exponent beside a sign. In a group with no negative
+value, the sign's bit extends the exponent. So a new scale moves the range but not the grid, and a
+value that has not changed is not rounded again.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.engine.storage import Place, Quantized
+from gradtx.precision.rounding import bits_of, draws, float_of
+from gradtx.tree.shards import Split, as_varying, with_auto_axes
+
+GROUP = 32
+_DROPPED = 19  # of float32's 23 bits of mantissa
+_BINADE = 2**23
+_ONE, _EIGHT, _INFINITY = 127 * _BINADE, 130 * _BINADE, 255 * _BINADE
+_LARGEST = _INFINITY - 2**_DROPPED
+
+
+def group_axis(shape: tuple[int, ...]) -> int:
+    """The last axis that holds a whole group, or else the longest."""
+    return max(range(len(shape)), key=lambda axis: (min(shape[axis], GROUP), axis))
+
+
+def scales_split(shape: tuple[int, ...], split: Split, sizes: Mapping[Any, int]) -> Split:
+    """Scales are sharded like their leaf, unless that would cut through a group."""
+    axis = group_axis(shape)
+    is_cut = shape[axis] % (GROUP * math.prod(sizes[name] for name in split[axis]))
+    return tuple(() if is_cut and a == axis else axes for a, axes in enumerate(split))
+
+
+class _Groups:
+    """Goes between the elements of a leaf's shard and its groups."""
+
+    def __init__(self, place: Place) -> None:
+        self._axis = axis = group_axis(place.shape)
+        self._length, self._mapped = place.shard[axis], place.split[axis]
+        self._is_cut = self._length < place.shape[axis] and self._length % GROUP != 0
+        self._count = math.ceil((place.shape if self._is_cut else place.shard)[axis] / GROUP)
+
+    def _index(self) -> tuple[Any, ...]:
+        """Each element's group, among those of the whole leaf."""
+        first = self._length * jax.lax.axis_index(self._mapped)
+        return *[slice(None)] * self._axis, (first + jnp.arange(self._length)) // GROUP
+
+    def max(self, x: jax.Array) -> jax.Array:
+        """Each group's maximum, which may be raised to 0."""
+        axis, count = self._axis, self._count
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        if self._is_cut:
+            own = jnp.zeros((*before, count, *after), x.dtype).at[self._index()].max(x)
+            return jax.lax.pmax(as_varying(own, self._mapped), self._mapped)
+        padding = [(0, (count * GROUP - self._length) * (a == axis)) for a in range(x.ndim)]
+        return jnp.pad(x, padding).reshape(*before, count, GROUP, *after).max(axis + 1)
+
+    def spread(self, x: jax.Array) -> jax.Array:
+        if self._is_cut:
+            return x[self._index()]
+        return jax.lax.slice_in_dim(
+            jnp.repeat(x, GROUP, self._axis), 0, self._length, 1, self._axis
+        )
+
+
+def _scales(x: jax.Array, groups: _Groups) -> jax.Array:
+    """The value of code 1. It is negative in a group with signs, and NaN in one with a NaN."""
+    # Compared as signed integers, the largest positive value wins. As unsigned ones, a negative one.
+    bits = bits_of(x)
+    highest, lowest = groups.max(bits), groups.max(bits.astype(jnp.uint32)).astype(jnp.int32)
+    top, is_signed = jnp.maximum(highest, lowest & (2**31 - 1)), lowest < 0
+    # The largest value must fit even if it is rounded up.
+    binade = (jnp.minimum(top, _LARGEST) + 2**_DROPPED - 1) // _BINADE
+    unit = float_of(jnp.maximum(binade - jnp.where(is_signed, 10, 18), 1) * _BINADE)
+    return jnp.where(top > _INFINITY, jnp.nan, jnp.where(is_signed, -unit, unit))
+
+
+def _encode(x: jax.Array, seed: jax.Array, scales: Any, place: Place) -> Quantized:
+    groups = _Groups(place)
+    scales = _scales(x, groups).astype(jnp.bfloat16) if scales is None else scales
+    scale = groups.spread(scales).astype(jnp.float32)
+    units = jnp.abs(x) * float_of(2 * _ONE - bits_of(jnp.abs(scale)))
+    # The first 16 codes are evenly spaced, like subnormal numbers.
+    fixed = jnp.where(units < 16, (units * 2**_DROPPED).astype(jnp.int32), bits_of(units) - _EIGHT)
+    code = (fixed + draws(x, place, seed, _DROPPED)) >> _DROPPED
+    # A second moment must not vanish under a first that does not.
+    code = jnp.where(
+        scale < 0, jnp.minimum(code, 127) + jnp.where(x < 0, 128, 0), jnp.clip(code, x > 0, 255)
+    )
+    return Quantized(code.astype(jnp.uint8), scales)
+
+
+def _decode(stored: Quantized, place: Place) -> jax.Array:
+    scale = _Groups(place).spread(stored.scales).astype(jnp.float32)
+    code = stored.codes.astype(jnp.int32)
+    is_negative = (scale < 0) & (code >= 128)
+    code = jnp.where(is_negative, code - 128, code)
+    units = jnp.where(code < 16, code.astype(jnp.float32), float_of((code << _DROPPED) + _EIGHT))
+    return units * jnp.where(is_negative, scale, jnp.abs(scale))
+
+
+def _on_any_mesh(function: Callable[..., Any], like: jax.Array, with_scales: bool) -> Any:
+    """On an Explicit mesh, JAX would refuse to pad or regroup a sharded axis."""
+    sharding = jax.typeof(like).sharding
+    split = tuple(() if axes is None else jax.tree.leaves(axes) for axes in sharding.spec)
+    of_scales = scales_split(like.shape, tuple(map(tuple, split)), sharding.mesh.shape)
+    specs = Quantized(sharding.spec, jax.P(*(axes or None for axes in of_scales)))
+    return with_auto_axes(function, sharding.mesh, specs if with_scales else sharding.spec)
+
+
+@functools.partial(jax.jit, static_argnames="place")
+def quantize(x: jax.Array, place: Place, seed: Any, scales: Any = None) -> Quantized:
+    """A float32 array in 8 bits, rounded at random, under `scales` if those are known."""
+    with jax.numpy_dtype_promotion("standard"):
+        return _on_any_mesh(functools.partial(_encode, place=place), x, True)(x, seed, scales)
+
+
+@functools.partial(jax.jit, static_argnames="place")
+def dequantize(stored: Quantized, place: Place) -> jax.Array:
+    return _on_any_mesh(functools.partial(_decode, place=place), stored.codes, False)(stored)
+
+
+def in_full(stored: Any) -> Any:
+    """A whole moment as an array, whatever its format."""
+    if isinstance(stored, Quantized):
+        return dequantize(stored, Place.whole(stored.codes.shape))
+    return stored

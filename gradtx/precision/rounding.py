@@ -1,0 +1,42 @@
+"""Stochastic rounding, with draws that follow from an element's place in the whole leaf."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.engine.storage import Place
+from gradtx.tree.shards import as_varying
+
+
+def scramble(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's 32-bit finalizer. Unlike `jax.random`, it fuses into the loop that uses it."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def bits_of(x: jax.Array) -> jax.Array:
+    """A float32's bits. For magnitudes, they rise with the value."""
+    return jax.lax.bitcast_convert_type(x, jnp.int32)
+
+
+def float_of(bits: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def draws(like: jax.Array, place: Place, seed: jax.Array, bits: int) -> jax.Array:
+    """A uniform integer below `2**bits` for each element of a leaf's shard, or of its factor."""
+    position = jnp.zeros_like(like, jnp.uint32)
+    for axis, (size, shard, axes) in enumerate(zip(*place, strict=True)):
+        # A factor is the same on all devices that share the axis which it lacks.
+        if like.shape[axis] == shard and (shard > 1 or as_varying(like, axes) is like):
+            position = position * size + jax.lax.broadcasted_iota(jnp.uint32, like.shape, axis)
+            position += shard * jax.lax.axis_index(axes).astype(jnp.uint32) if axes else 0
+    return (scramble(position + scramble(seed)) >> (32 - bits)).astype(jnp.int32)
+
+
+def rounded_at_random(x: jax.Array, place: Place, seed: jax.Array, dropped: int) -> jax.Array:
+    """A float32 without its last bits: one of two neighbours, the nearer being the likelier."""
+    # A carry out of the dropped bits rounds the magnitude up.
+    bits = (bits_of(x) + draws(x, place, seed, dropped)) & -(2**dropped)
+    return jnp.where(jnp.isfinite(x), float_of(bits), x)
