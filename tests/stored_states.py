@@ -115,6 +115,17 @@ def attention_run(tx, steps, start=None):
     return params, state
 
 
+def eight_bit_run(steps, start=None):
+    """Signed and positive groups, a short last one, a correction, and a leaf too small for any."""
+    tx = gradtx.narrow_moments(gradtx.adamw(RATE), bits=8)
+    params = random_tree(0, {"kernel": (60, 70), "bias": (70,)}, jnp.bfloat16)
+    params, state = start or (params, tx.init(params))
+    for _ in range(steps):
+        updates, state = jax.jit(tx.update)(jax.tree.map(jnp.negative, params), state, params)
+        params = gradtx.apply_updates(params, updates)
+    return params, state
+
+
 def training_run(dp, steps, state=None):
     state = state or dp.init(first_params(), model_state={"seen": 0.0}, key=jax.random.key(7))
     for _ in range(steps):
@@ -128,7 +139,8 @@ if __name__ == "__main__":
     for name, tx in OPTIMIZERS.items():
         if not any(FIXTURES.glob(f"*/{name}.msgpack")):
             (folder / f"{name}.msgpack").write_bytes(flax.serialization.to_bytes(own_run(tx, 3)))
-    for name, state in {"run": training_run(trainer(), 3), "values": VALUES}.items():
+    runs = {"run": training_run(trainer(), 3), "values": VALUES, "eight_bits": eight_bit_run(3)}
+    for name, state in runs.items():
         if (folder / name).exists():
             continue
         gradtx.save(folder / name, state, step=3)

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from gradtx.base.checks import is_traced
 from gradtx.base.dtypes import typed_like
 from gradtx.engine import Flow, Scope, Stage
-from gradtx.tree.shards import as_varying
+from gradtx.tree.shards import varying_like, zeros_of
 
 
 def run_if(
@@ -33,22 +32,11 @@ def run_if(
         if not results:
             jax.eval_shape(run)
         update_types, state_types = results[0]
-        zeros = {index: _zeros(described) for index, described in update_types.items()}
-        return zeros, jax.tree.map(_varying_like, state, state_types)
+        zeros = {index: zeros_of(described) for index, described in update_types.items()}
+        return zeros, jax.tree.map(varying_like, state, state_types)
 
     # Outside `jit`, `cond` would compile both branches anew on every call.
     updates, state = jax.lax.cond(due, run, rest) if is_traced(due) else run() if due else rest()
     for index, update in updates.items():
         flow.put(index, update)
     return state
-
-
-def _zeros(described: Any) -> jax.Array:
-    sharding = described.sharding if described.sharding.mesh.explicit_axes else None
-    return _varying_like(
-        jnp.zeros(described.shape, described.dtype, out_sharding=sharding), described
-    )
-
-
-def _varying_like(value: Any, described: Any) -> jax.Array:
-    return as_varying(jnp.asarray(value), tuple(described.manual_axis_type.varying))

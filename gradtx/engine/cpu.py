@@ -1,4 +1,4 @@
-"""How steps that take norms are arranged on a CPU. No other platform runs this code.
+"""How steps with norms or 8-bit moments are arranged on a CPU. No other platform runs this code.
 
 Left alone, XLA's CPU scheduler stores every leaf's direction before it takes any norm, and pays a
 page fault for each page of that scratch memory on every step. So steps take turns here: each waits
@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from gradtx.base.dtypes import is_low_precision
 from gradtx.engine.leaf_step import LeafResult, LeafStep, run_rules
 from gradtx.tree.norms import SMALL, like_groups
-from gradtx.tree.shards import varying_axes
+from gradtx.tree.shards import varying_axes, varying_like, zeros_of
 
 # A float32 buffer of this many elements is more than glibc's malloc keeps for reuse.
 _HUGE = 2**23
@@ -41,9 +41,7 @@ def run_in_turns(steps: Sequence[LeafStep]) -> list[LeafResult]:
         if len(group) > 1:
             done, signals[axes] = _together(group, signal)
         elif first.update.size >= SMALL:
-            axis = _axis_to_slice(first)
-            arrange = _alone if axis is None else functools.partial(_in_slices, axis=axis)
-            done, signals[axes] = arrange(first, signal)
+            done, signals[axes] = _arrangement(first)(first, signal)
         else:
             done = [run_rules(first)]
         results |= dict(zip(members, done, strict=True))
@@ -54,7 +52,10 @@ def _kinds(steps: Sequence[LeafStep]) -> list[Hashable]:
     """The same for steps that are worth stacking together."""
     kinds = [_kind(step) for step in steps]
     counts = collections.Counter(kinds)
-    return [kind if counts[kind] >= _MANY else index for index, kind in enumerate(kinds)]
+    return [
+        kind if counts[kind] >= _MANY and not steps[index].is_quantized else index
+        for index, kind in enumerate(kinds)
+    ]
 
 
 def _kind(step: LeafStep) -> Hashable:
@@ -64,6 +65,13 @@ def _kind(step: LeafStep) -> Hashable:
     return treedef, scalars, tuple(map(jax.typeof, leaves))
 
 
+def _arrangement(step: LeafStep) -> Callable[..., tuple[list[LeafResult], jax.Array]]:
+    if step.is_quantized:
+        return _in_a_branch
+    axis = _axis_to_slice(step)
+    return _alone if axis is None else functools.partial(_in_slices, axis=axis)
+
+
 def _axis_to_slice(step: LeafStep) -> int | None:
     """For a huge leaf, an axis that its first sum runs over."""
     # A slice of a leaf that the compiler has spread over devices would have to be gathered.
@@ -71,10 +79,7 @@ def _axis_to_slice(step: LeafStep) -> int | None:
     is_whole_here = mesh.size <= 1 or mesh.are_all_axes_manual
     if step.update.size < _HUGE or not is_whole_here or any(c.axes.parts for c in step.calls):
         return None
-    # Scales run along one axis at another pace than their elements.
-    shapes = [x.shape for x in jax.tree.leaves(step) if jnp.ndim(x)]
     over = run_rules.eval_shape(step).sums[0].over
-    over = [axis for axis in over if all(shape[axis] in (1, step.shape[axis]) for shape in shapes)]
     return max(over, key=lambda axis: min(step.shape[axis], _SLICES), default=None)
 
 
@@ -106,6 +111,24 @@ def _alone(step: LeafStep, signal: jax.Array) -> tuple[list[LeafResult], jax.Arr
     # A moment that comes after the norms, as LARS's does, reads the scratch buffer last.
     last = [_corner(moment) for moment in jax.tree.leaves(result.moments)[-1:]]
     return [result], _signal(result.sums[-1].value, *last)
+
+
+@jax.jit
+def _in_a_branch(step: LeafStep, signal: jax.Array) -> tuple[list[LeafResult], jax.Array]:
+    """Several kernels read the old codes, so XLA copies them. A branch keeps that in its turn."""
+    result = run_rules(step)._replace(sums=[])  # only for its types
+
+    def never() -> LeafResult:
+        other = jax.tree.map(lambda x: zeros_of(jax.typeof(x)), result)
+        for call, moments in zip(step.calls, other.moments, strict=True):
+            for name in call.moments.keys() & moments.keys():
+                types = jax.tree.map(jax.typeof, moments[name])
+                moments[name] = jax.tree.map(varying_like, call.moments[name], types)
+        return other
+
+    signal |= _signal(_corner(step.update))
+    result = jax.lax.cond(signal, never, lambda: run_rules(step)._replace(sums=[]))
+    return [result], _signal(_corner(result.update))
 
 
 @functools.partial(jax.jit, static_argnames="axis")

@@ -16,11 +16,13 @@ def takes_sums(step: LeafStep) -> bool:
 
 def run_steps(steps: Sequence[LeafStep]) -> list[LeafResult]:
     """The result of each step, with the sums of a shard taken over the whole leaf."""
-    # Only sums need scratch memory, and only a compiled step has an order to tune.
+    # Only sums and 8-bit moments need scratch memory. Only a compiled step has an order to tune.
     tuned = {
         index: step
         for index, step in enumerate(steps)
-        if is_traced(step.update) and not any(step.split) and takes_sums(step)
+        if is_traced(step.update)
+        and not any(step.split)
+        and (step.is_quantized or takes_sums(step))
     }
     results = {index: run_rules(step) for index, step in enumerate(steps) if index not in tuned}
     if tuned:

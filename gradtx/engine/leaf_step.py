@@ -54,6 +54,10 @@ class LeafStep:
     shape: tuple[int, ...] = _static()
     split: Split = _static()
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(_quantized(call.moments) for call in self.calls)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +84,9 @@ def run_rules(step: LeafStep, totals: Sequence[jax.Array] = ()) -> LeafResult:
             A caller that holds a shard totals the result's `sums`, and runs this again.
     """
     trial = _run(step, totals, [{}] * len(step.calls))
-    scales = [{name: x.scales for name, x in _quantized(new).items()} for new in trial.moments]
-    if not any(scales):
+    if not step.is_quantized:
         return trial
+    scales = [{name: x.scales for name, x in _quantized(new).items()} for new in trial.moments]
     # New codes need their group's new scale. Left alone, XLA would keep the moments in float32
     # until it has that. The barrier makes it compute them again, from the codes.
     old = jax.tree.map(jax.lax.optimization_barrier, [_quantized(c.moments) for c in step.calls])

@@ -57,8 +57,23 @@ class _Groups:
         if self._is_cut:
             own = jnp.zeros((*before, count, *after), x.dtype).at[self._index()].max(x)
             return jax.lax.pmax(as_varying(own, self._mapped), self._mapped)
-        padding = [(0, (count * GROUP - self._length) * (a == axis)) for a in range(x.ndim)]
-        return jnp.pad(x, padding).reshape(*before, count, GROUP, *after).max(axis + 1)
+
+        def grouped(x: jax.Array) -> jax.Array:
+            return x.reshape(*before, x.shape[axis] // GROUP, GROUP, *after).max(axis + 1)
+
+        def padded() -> jax.Array:
+            ends = [(0, (count * GROUP - self._length) * (a == axis)) for a in range(x.ndim)]
+            return grouped(jnp.pad(x, ends))
+
+        def in_two() -> jax.Array:
+            full = jax.lax.slice_in_dim(x, 0, (count - 1) * GROUP, axis=axis)
+            rest = jax.lax.slice_in_dim(x, (count - 1) * GROUP, None, axis=axis)
+            return jnp.concatenate([grouped(full), rest.max(axis, keepdims=True)], axis)
+
+        if self._length % GROUP == 0:
+            return grouped(x)
+        # Padding keeps a GPU to one pass, but a CPU's kernel from being vectorised.
+        return jax.lax.platform_dependent(cpu=in_two, default=padded)
 
     def spread(self, x: jax.Array) -> jax.Array:
         if self._is_cut:
@@ -70,7 +85,7 @@ class _Groups:
 
 def _scales(x: jax.Array, groups: _Groups) -> jax.Array:
     """The value of code 1. It is negative in a group with signs, and NaN in one with a NaN."""
-    # Compared as signed integers, the largest positive value wins. As unsigned ones, a negative one.
+    # As signed integers the largest positive value wins, and as unsigned ones the lowest negative.
     bits = bits_of(x)
     highest, lowest = groups.max(bits), groups.max(bits.astype(jnp.uint32)).astype(jnp.int32)
     top, is_signed = jnp.maximum(highest, lowest & (2**31 - 1)), lowest < 0

@@ -58,6 +58,18 @@ def as_varying(value: jax.Array, axes: MeshAxes) -> jax.Array:
     return jax.lax.pcast(value, missing, to="varying") if missing else value
 
 
+def varying_like(value: Any, described: Any) -> jax.Array:
+    """`value`, marked as varying wherever the result of a `jax.typeof` is."""
+    return as_varying(jnp.asarray(value), tuple(described.manual_axis_type.varying))
+
+
+def zeros_of(described: Any) -> jax.Array:
+    """Zeros with all of a type, as the other branch of a conditional needs them."""
+    sharding = described.sharding if described.sharding.mesh.explicit_axes else None
+    zeros = jnp.zeros(described.shape, described.dtype, out_sharding=sharding)
+    return varying_like(zeros, described)
+
+
 def gathered(shard: jax.Array, axes: MeshAxes, axis: int) -> jax.Array:
     """Undo `own_shard` along one axis."""
     # Where JAX tracks which values vary, it must learn that this one no longer does.

@@ -13,6 +13,7 @@ from tests.stored_states import (
     OPTIMIZERS,
     VALUES,
     attention_run,
+    eight_bit_run,
     frozen_trainer,
     own_run,
     stepped,
@@ -36,6 +37,15 @@ def test_an_optimizers_state(name):
     stored = flax.serialization.msgpack_restore(content)
     assert len(jax.tree.leaves(restored)) == len(jax.tree.leaves(stored))
     assert_close(stepped(tx, *restored, 3), own_run(tx, 6))
+
+
+def test_an_8_bit_state():
+    restored = gradtx.restore(FIXTURES / "format_2" / "eight_bits", eight_bit_run(0))
+    found, expected = eight_bit_run(3, restored), eight_bit_run(6)
+    assert_close(found[0]["kernel"], expected[0]["kernel"], rtol=2**-7)
+    for moment in "mu", "nu":
+        codes = (getattr(s.inner_state[0], moment).codes["kernel"] for _, s in (found, expected))
+        assert np.not_equal(*codes).mean() < 0.01
 
 
 @FORMATS

@@ -63,6 +63,16 @@ def test_every_optimizer_moves_as_in_float32(name):
         assert_close(*map(gradtx.nesterov_weights, (found, exact), (state, wide)), atol=0.3)
 
 
+def test_a_large_leaf_takes_its_turn_on_a_cpu_with_the_same_result():
+    tx, shapes = eight(gradtx.lamb(0.1, record_ratios=True)), {"a": (256, 128), "b": (130, 257)}
+    params = random_tree(0, shapes, BF16)
+    arguments = random_tree(1, shapes, BF16), tx.init(params), params
+    assert "cond" in jax.jit(tx.update).lower(*arguments).compile().as_text()
+    found, expected = jax.jit(tx.update)(*arguments), tx.update(*arguments)
+    assert_close(gradtx.metrics(found[1]), gradtx.metrics(expected[1]))
+    assert_same_state(*((u, s.inner_state[0], s.inner_state[-1]) for u, s in (found, expected)))
+
+
 def test_a_users_own_rule_and_what_keeps_its_precision():
     def rule(g, leaf, *, mu, nu):
         return nu, {"mu": mu + g, "nu": nu + g}

@@ -38,6 +38,13 @@ def test_a_value_becomes_one_of_its_two_neighbours(shape, scale, power):
     assert 0.3 < (found == low).mean() < 0.7
 
 
+def test_a_short_last_group_as_an_accelerator_takes_it(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda default, **others: default())
+    x = random_tree(0, (67, 71)) ** 3
+    (low, high), found = neighbours(x), stored(x)
+    assert ((found == low) | (found == high)).all()
+
+
 def test_rounding_is_right_on_average_down_to_a_fraction_of_the_smallest_code():
     row = np.float32(np.concatenate([[-1.0], 0.7 ** np.arange(1, 32)]))
     means = stored(jnp.tile(row, (2**16, 1))).mean(0, float)
