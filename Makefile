@@ -14,7 +14,7 @@ LONG := tests/train/test_split_matrix.py tests/test_language_model.py tests/test
 H100 := .venv-h100
 
 .PHONY: demo test test-long test-default-flags test-h100 lint docs bench accelerator h100 guide study \
-	study-widths study-times
+	study-widths study-times study-bits
 
 demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
@@ -57,7 +57,7 @@ guide: $(READY)
 study: $(READY)
 	$(BIN)/python -m benchmarks.study $(ARGS)
 
-study-widths study-times: study-%: $(READY)
+study-widths study-times study-bits: study-%: $(READY)
 	$(BIN)/python -m benchmarks.study.$* $(ARGS)
 
 $(READY): pyproject.toml

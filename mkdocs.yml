@@ -37,6 +37,7 @@ nav:
       - frameworks.md
       - devices.md
       - fsdp.md
+      - memory.md
       - precision.md
       - checkpoints.md
       - examples.md

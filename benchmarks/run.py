@@ -8,6 +8,7 @@ from benchmarks.pages import DOCS, write_section
 
 SECTIONS = [
     "steps",
+    "bits",
     "page_faults",
     "compiling",
     "training",

@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import functools
 import time
 from pathlib import Path
 
@@ -16,6 +17,20 @@ import gradtx
 from examples import gpt2, texts
 
 LENGTH = 64
+
+
+def sequences(tokenizer, documents):
+    tokens = np.concatenate([tokenizer.encode(each.decode("utf-8-sig")).ids for each in documents])
+    return tokens[: len(tokens) - len(tokens) % (LENGTH + 1)].reshape(-1, LENGTH + 1)
+
+
+def next_token_loss(config, params, rows):
+    logits = gpt2.logits(config, params, rows[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+
+
+def lower_half(config):
+    return ["wte/*", "wpe/*", *(f"h/{layer}/*" for layer in range(config["n_layer"] // 2))]
 
 
 def optimizers(params, frozen, steps):
@@ -81,21 +96,14 @@ def main() -> None:
         parser.error("--steps must be 2 or more")
     try:
         documents = texts.read_documents(args.text or texts.standard_library())
-        text = [document.decode("utf-8-sig") for document in documents]
         config, params, tokenizer = gpt2.load(args.model)
-        tokens = np.concatenate([tokenizer.encode(each).ids for each in text])
-        rows = tokens[: len(tokens) - len(tokens) % (LENGTH + 1)].reshape(-1, LENGTH + 1)
+        rows = sequences(tokenizer, documents)
         batches = list(gradtx.minibatches(rows, args.batch, steps=args.steps, last="drop"))
     except UnicodeDecodeError as error:
         parser.error(f"the file that starts with {error.object[:30]!r} is not UTF-8. Convert it.")
     except (OSError, ValueError) as error:
         parser.error(str(error))
-
-    def loss_fn(params, rows):
-        logits = gpt2.logits(config, params, rows[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
-
-    frozen = ["wte/*", "wpe/*", *(f"h/{layer}/*" for layer in range(config["n_layer"] // 2))]
+    loss_fn, frozen = functools.partial(next_token_loss, config), lower_half(config)
     runs = [
         run(*pair, loss_fn, params, batches)
         for pair in optimizers(params, frozen, args.steps).items()

@@ -1,11 +1,24 @@
-"""Rewrite the tables of docs/h100.md."""
+"""Rewrite the tables of docs/h100.md, and those of docs/memory.md that come from compiling."""
 
+import argparse
 from importlib.metadata import version
 
-from benchmarks.h100 import fsdp, matrices, optimizers
+from benchmarks.h100 import fsdp, matrices, memory, optimizers
 from benchmarks.pages import DOCS, write_section
 
 VERSIONS = f"Compiled with jax {version('jax')} and optax {version('optax')}.\n\n"
-write_section(DOCS / "h100.md", "optimizers", VERSIONS + optimizers.report())
-write_section(DOCS / "h100.md", "fsdp", VERSIONS + fsdp.report())
-write_section(DOCS / "h100.md", "matrices", VERSIONS + matrices.report())
+SECTIONS = {
+    "optimizers": ("h100.md", optimizers.report),
+    "fsdp": ("h100.md", fsdp.report),
+    "matrices": ("h100.md", matrices.report),
+    "held": ("memory.md", memory.held),
+    "peaks": ("memory.md", memory.peaks),
+    "largest": ("memory.md", memory.largest),
+    "moved": ("memory.md", memory.moved),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+for section in parser.parse_args().only:
+    page, report = SECTIONS[section]
+    write_section(DOCS / page, section, VERSIONS * (section != "held") + report())

@@ -29,6 +29,7 @@ class Case(NamedTuple):
     model_axis: int = 1
 
 
+SEVENTY_EIGHT_ON_16 = Case(SEVENTY_EIGHT, 16)
 CASES = {
     "6.7B on 8": Case(SEVEN, 8),
     "6.7B on 8, 4 microbatches": Case(SEVEN, 8, 4),
@@ -110,7 +111,7 @@ def mesh_of(case: Case) -> Mesh:
     return Mesh(devices.reshape(-1, case.model_axis), ("data", "model"))
 
 
-def _batch(case: Case) -> jax.ShapeDtypeStruct:
+def batch_of(case: Case) -> jax.ShapeDtypeStruct:
     """Each data shard has one sequence in a microbatch."""
     examples = case.devices // case.model_axis * case.microbatches
     return jax.ShapeDtypeStruct((examples, decoder.TOKENS + 1), jnp.int32)
@@ -128,15 +129,14 @@ def cost_of(lowered: jax.stages.Lowered, case: Case) -> Cost:
 
 
 @functools.cache
-def cost_by_hand(name: str) -> Cost:
-    case = CASES[name]
-    return cost_of(_by_hand(case, mesh_of(case), _batch(case)), case)
+def cost_by_hand(case: Case) -> Cost:
+    return cost_of(_by_hand(case, mesh_of(case), batch_of(case)), case)
 
 
 def costs(name: str) -> tuple[Cost, Cost]:
     """gradtx's, and the hand-written step's."""
     case = CASES[name]
-    return cost_of(_by_gradtx(case, mesh_of(case), _batch(case)), case), cost_by_hand(name)
+    return cost_of(_by_gradtx(case, mesh_of(case), batch_of(case)), case), cost_by_hand(case)
 
 
 def report() -> str:

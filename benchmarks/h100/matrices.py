@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 import gradtx
 from benchmarks import decoder
@@ -38,7 +37,7 @@ def cost(name: str, method: str) -> Cost:
     case, tx = fsdp.CASES[name], METHODS[method](CASES[name])
     shapes, loss_fn = case.build(lambda x, *names: x)
     dp = gradtx.data_parallel(loss_fn, tx, fsdp.mesh_of(case), shard="params")
-    batch = jax.ShapeDtypeStruct((case.devices, decoder.TOKENS + 1), jnp.int32)
+    batch = fsdp.batch_of(case)
     plan, gradients = dp.plan(shapes, batch), TOKENS_A_STEP / (case.devices * decoder.TOKENS)
     share = plan.optimizer_flops / (gradients * plan.gradient_flops)
     return Cost(fsdp.cost_of(dp.lower(jax.eval_shape(dp.init, shapes), batch), case), share)
@@ -47,7 +46,7 @@ def cost(name: str, method: str) -> Cost:
 def report() -> str:
     rows = []
     for name in CASES:
-        costs = {"AdamW by hand": Cost(fsdp.cost_by_hand(name), 0)}
+        costs = {"AdamW by hand": Cost(fsdp.cost_by_hand(fsdp.CASES[name]), 0)}
         for method, (step, share) in (costs | {m: cost(name, m) for m in METHODS}).items():
             sizes = (f"{x:.1f}" for x in (step.held / 1e9, step.peak / 1e9, step.sent_a_parameter))
             rows.append([name, method, *sizes, str(step.conditionals), f"{share:.2%}"])

@@ -48,7 +48,7 @@ STEPS = METHODS | {
 
 
 class Cost(NamedTuple):
-    """`passes` is all the kernels' operands and results, over the parameters' bytes."""
+    """`passes` is all the kernels' operands and results, over the parameters' bytes in float32."""
 
     passes: float
     kernels: int
@@ -58,20 +58,23 @@ class Cost(NamedTuple):
 
 @functools.cache
 def cost(name: str, library: Any) -> Cost:
-    device = jax.sharding.SingleDeviceSharding(gradtx.compile_only_devices("h100", 1)[0])
-
-    def placed(shape: Any, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=device)
-
     shapes = bert_stacked() if name == "lamb by layer" else bert_base()
-    params, tx = {path: placed(shape) for path, shape in shapes.items()}, STEPS[name].build(library)
-    state = jax.tree.map(lambda x: placed(x.shape, x.dtype), jax.eval_shape(tx.init, params))
+    params = {path: jax.ShapeDtypeStruct(shape, jnp.float32) for path, shape in shapes.items()}
+    return cost_of(library, STEPS[name].build(library), params)
+
+
+def cost_of(library: Any, tx: Any, shapes: Any) -> Cost:
+    device = jax.sharding.SingleDeviceSharding(gradtx.compile_only_devices("h100", 1)[0])
+    params, state = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device),
+        (shapes, jax.eval_shape(tx.init, shapes)),
+    )
     compiled = step_function(library, tx).lower(params, state, params).compile()
     found = operations(compiled.as_text())
     moved = sum(each.runs * (each.operand_bytes + each.result_bytes) for each in found)
     conditionals = sum(each.runs for each in found if each.kind == "conditional")
     return Cost(
-        moved / sum(4 * param.size for param in params.values()),
+        moved / sum(4 * param.size for param in jax.tree.leaves(params)),
         sum(each.runs for each in found) - conditionals,
         conditionals,
         compiled.memory_analysis().temp_size_in_bytes,

@@ -44,10 +44,10 @@ def _lamb(trainer: Trainer, rate: Any, b1: Any, b2: Any) -> Any:
     return gradtx.lamb(_rate(rate, trainer.steps), b1, b2, exclude=gradtx.vectors)
 
 
-def _rival(build: Callable[..., Any]) -> Callable[..., Any]:
-    """One of Optax's, after clipping. `decay` is `ηλT`, and `warmup` a share of the run."""
+def rival(build: Callable[..., Any], library: Any = optax) -> Callable[..., Any]:
+    """An optimizer after clipping. `decay` is `ηλT`, and `warmup` a share of the run."""
 
-    def rival(
+    def tuned(
         trainer: Trainer, rate: Any, b1: Any, b2: Any, decay: Any, clip: Any, warmup: Any
     ) -> Any:
         steps, rise = trainer.steps, warmup * trainer.steps
@@ -60,16 +60,16 @@ def _rival(build: Callable[..., Any]) -> Callable[..., Any]:
             return jax.tree.unflatten(jax.tree.structure(params), found)
 
         tx = build(schedule, b1, b2, decay / (rate * steps), axes)
-        return optax.chain(optax.clip_by_global_norm(clip), tx)
+        return library.chain(library.clip_by_global_norm(clip), tx)
 
-    return rival
+    return tuned
 
 
-def _adamw(rate: Any, b1: Any, b2: Any, decay: Any, axes: Any) -> Any:
+def adamw(rate: Any, b1: Any, b2: Any, decay: Any, axes: Any, library: Any = optax) -> Any:
     def matrices(params: Any) -> Any:
         return jax.tree.map(lambda each: each.kind != "vector", axes(params))
 
-    return optax.adamw(rate, b1, b2, 1e-12, weight_decay=decay, mask=matrices)
+    return library.adamw(rate, b1, b2, 1e-12, weight_decay=decay, mask=matrices)
 
 
 def _muon(hidden_only: bool) -> Callable[..., Any]:
@@ -122,10 +122,10 @@ _LARGER = (8, 64, 256)
 METHODS = {
     "Recipe": Method(recipe, FACTORS),
     "Recipe in half the steps": Method(recipe, (64,), share=0.5, workloads=_TEXT),
-    "Optax AdamW": Method(_rival(_adamw), (1, 64), 0.004, True),
-    "Optax Muon": Method(_rival(_muon(hidden_only=True)), (64,), 0.004, True),
+    "Optax AdamW": Method(rival(adamw), (1, 64), 0.004, True),
+    "Optax Muon": Method(rival(_muon(hidden_only=True)), (64,), 0.004, True),
     "Optax Muon on all matrices": Method(
-        _rival(_muon(hidden_only=False)), (64,), 0.004, True, workloads=("transformer", "llama")
+        rival(_muon(hidden_only=False)), (64,), 0.004, True, workloads=("transformer", "llama")
     ),
     "LAMB": Method(_lamb, (1, *_LARGER), 0.005, workloads=_FIRST),
     "LARS": Method(_lars, (1, *_LARGER), 0.1, workloads=_FIRST),

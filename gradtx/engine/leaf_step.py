@@ -83,16 +83,23 @@ def run_rules(step: LeafStep, totals: Sequence[jax.Array] = ()) -> LeafResult:
         totals: The whole leaf's answers to the first sums. Later ones cover this shard only.
             A caller that holds a shard totals the result's `sums`, and runs this again.
     """
-    trial = _run(step, totals, [{}] * len(step.calls))
+    unknown: list[Moments] = [{}] * len(step.calls)
+    first = _run(step, totals, unknown)
     if not step.is_quantized:
-        return trial
+        return first
+    # New codes need their group's new scale, and perhaps a norm. Left alone, XLA would keep the
+    # moments in float32 until it has those, so each pass computes them again from the codes.
+    totals = [*totals, *(own.value for own in first.sums[len(totals) :])]
+    trial = _run(step := _anew(step), totals, unknown) if first.sums else first
     scales = [{name: x.scales for name, x in _quantized(new).items()} for new in trial.moments]
-    # New codes need their group's new scale. Left alone, XLA would keep the moments in float32
-    # until it has that. The barrier makes it compute them again, from the codes.
+    return _run(_anew(step), totals, scales)._replace(sums=first.sums)
+
+
+def _anew(step: LeafStep) -> LeafStep:
+    """`step`, with codes that the compiler cannot tell to be the same."""
     old = jax.tree.map(jax.lax.optimization_barrier, [_quantized(c.moments) for c in step.calls])
     calls = [replace(c, moments=c.moments | own) for c, own in zip(step.calls, old, strict=True)]
-    known = [*totals, *(own.value for own in trial.sums[len(totals) :])]
-    return _run(replace(step, calls=calls), known, scales)._replace(sums=trial.sums)
+    return replace(step, calls=calls)
 
 
 def _quantized(moments: Mapping[str, Any]) -> dict[str, Quantized]:

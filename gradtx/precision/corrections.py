@@ -15,7 +15,7 @@ def corrected(param: jax.Array, correction: jax.Array) -> jax.Array:
     """The master weight, which is within half a spacing of the parameter, whoever has set that."""
     param = param.astype(jnp.float32)
     weight = float_of(bits_of(param) + (correction.astype(jnp.int32) << 8))
-    return jnp.where(jnp.isfinite(param) & (param != 0), weight, param)
+    return jnp.where(jnp.isfinite(param) & (bits_of(jnp.abs(param)) != 0), weight, param)
 
 
 def correction_of(weight: jax.Array, param: jax.Array) -> jax.Array:

@@ -3,6 +3,9 @@
 A code has four bits of mantissa, and three of exponent beside a sign. In a group with no negative
 value, the sign's bit extends the exponent. So a new scale moves the range but not the grid, and a
 value that has not changed is not rounded again.
+
+Signs are read from the bits. XLA would share a float32 zero of the leaf's shape with the start of
+a sum over microbatches, and keep it in memory.
 """
 
 import functools
@@ -95,28 +98,31 @@ def _scales(x: jax.Array, groups: _Groups) -> jax.Array:
     return jnp.where(top > _INFINITY, jnp.nan, jnp.where(is_signed, -unit, unit))
 
 
+def _largest_code(scales: jax.Array) -> jax.Array:
+    return jnp.where(bits_of(scales) < 0, 127, 255)
+
+
 def _encode(x: jax.Array, seed: jax.Array, scales: Any, place: Place) -> Quantized:
     groups = _Groups(place)
-    scales = _scales(x, groups).astype(jnp.bfloat16) if scales is None else scales
-    scale = groups.spread(scales).astype(jnp.float32)
-    units = jnp.abs(x) * float_of(2 * _ONE - bits_of(jnp.abs(scale)))
-    # The first 16 codes are evenly spaced, like subnormal numbers.
-    fixed = jnp.where(units < 16, (units * 2**_DROPPED).astype(jnp.int32), bits_of(units) - _EIGHT)
+    scales = _scales(x, groups) if scales is None else scales.astype(jnp.float32)
+    largest = groups.spread(_largest_code(scales))
+    units = jnp.abs(x) * groups.spread(float_of(2 * _ONE - bits_of(jnp.abs(scales))))
+    # The first 16 codes are evenly spaced, like subnormal numbers, and borrow the range from 8.
+    fixed = bits_of(jnp.maximum(units, units * 0.5 + 8)) - _EIGHT
     code = (fixed + draws(x, place, seed, _DROPPED)) >> _DROPPED
     # A second moment must not vanish under a first that does not.
-    code = jnp.where(
-        scale < 0, jnp.minimum(code, 127) + jnp.where(x < 0, 128, 0), jnp.clip(code, x > 0, 255)
-    )
-    return Quantized(code.astype(jnp.uint8), scales)
+    code = jnp.clip(code, jnp.clip(bits_of(x), 0, largest >> 7), largest)
+    sign = (bits_of(x) >> 24) & (255 - largest)
+    return Quantized((code | sign).astype(jnp.uint8), scales.astype(jnp.bfloat16))
 
 
 def _decode(stored: Quantized, place: Place) -> jax.Array:
-    scale = _Groups(place).spread(stored.scales).astype(jnp.float32)
-    code = stored.codes.astype(jnp.int32)
-    is_negative = (scale < 0) & (code >= 128)
-    code = jnp.where(is_negative, code - 128, code)
-    units = jnp.where(code < 16, code.astype(jnp.float32), float_of((code << _DROPPED) + _EIGHT))
-    return units * jnp.where(is_negative, scale, jnp.abs(scale))
+    groups, scales = _Groups(place), stored.scales.astype(jnp.float32)
+    byte = stored.codes.astype(jnp.int32)
+    code = byte & groups.spread(_largest_code(scales))
+    units = float_of((code << _DROPPED) + _EIGHT)
+    magnitude = jnp.minimum(units, 2 * units - 16) * groups.spread(jnp.abs(scales))
+    return float_of(bits_of(magnitude) | (byte - code) << 24)
 
 
 def _on_any_mesh(function: Callable[..., Any], like: jax.Array, with_scales: bool) -> Any:

@@ -41,7 +41,10 @@ def test_a_plan_says_whether_the_model_fits(shard, fits):
 @pytest.mark.parametrize("method", matrices.METHODS)
 def test_a_matrix_optimizer_costs_little_more_than_adamw_by_hand(method):
     with lenient():
-        (ours, share), adamw = matrices.cost("6.7B on 8", method), fsdp.cost_by_hand("6.7B on 8")
+        (ours, share), adamw = (
+            matrices.cost("6.7B on 8", method),
+            fsdp.cost_by_hand(fsdp.CASES["6.7B on 8"]),
+        )
     assert ours.peak <= 1.1 * adamw.peak + max(ours.held - adamw.held, 0)
     assert ours.sent_a_parameter <= 1.3 * adamw.sent_a_parameter
     assert ours.conditionals == 0 < share <= 0.05
