@@ -40,6 +40,7 @@ nav:
       - memory.md
       - precision.md
       - checkpoints.md
+      - recipes.md
       - examples.md
   - Large batches:
       - which-optimizer.md

@@ -1,6 +1,6 @@
 """JAX optimizers for large-batch, data-parallel training."""
 
-from gradtx import plot
+from gradtx import plot, states
 from gradtx.checkpoint.api import Checkpoint, list_checkpoints, restore, save, wait_for_saves
 from gradtx.checkpoint.migration import adopt_state
 from gradtx.checkpoint.preemption import preempted
@@ -9,6 +9,7 @@ from gradtx.combinators.bad_steps import skip_nonfinite
 from gradtx.combinators.chain import chain, freeze
 from gradtx.combinators.example_count import count_examples
 from gradtx.combinators.masks import masked, partition
+from gradtx.combinators.scaled_loss import scale_loss, with_loss_scaling
 from gradtx.data import growing_minibatches, minibatches
 from gradtx.diagnostics.batch_growth import grow_by_noise, grow_by_schedule
 from gradtx.diagnostics.curvature import max_stable_learning_rate, sharpness
@@ -34,6 +35,7 @@ from gradtx.optimizers.sgd import ema, nesterov, nesterov_weights, sgd, trace
 from gradtx.optimizers.shampoo import scale_by_shampoo, shampoo
 from gradtx.optimizers.trust_ratio import lamb, lars, scale_by_trust_ratio
 from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.precision.averaging import average_weights, averaged_params
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import keep_master_weights
 from gradtx.precision.storage import narrow_moments
@@ -67,6 +69,8 @@ from gradtx.tree.paths import leaf_paths
 from gradtx.tree.selection import vectors
 from gradtx.tree.updates import apply_updates
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Axes",
     "Blocks",
@@ -87,6 +91,8 @@ __all__ = [
     "add_decayed_weights",
     "adopt_state",
     "apply_updates",
+    "average_weights",
+    "averaged_params",
     "chain",
     "clip",
     "clip_by_global_norm",
@@ -150,6 +156,7 @@ __all__ = [
     "scale_by_schedule",
     "scale_by_shampoo",
     "scale_by_trust_ratio",
+    "scale_loss",
     "sgd",
     "sgdr_schedule",
     "shampoo",
@@ -158,6 +165,7 @@ __all__ = [
     "skip_nonfinite",
     "split_batch",
     "state_specs",
+    "states",
     "step_decay_schedule",
     "trace",
     "track_noise",
@@ -167,5 +175,6 @@ __all__ = [
     "wait_for_saves",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
+    "with_loss_scaling",
     "with_warmup",
 ]

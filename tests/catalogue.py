@@ -51,6 +51,8 @@ TRANSFORMS = OPTIMIZERS | {
     "freeze": gradtx.chain(gradtx.adamw(RATE), gradtx.freeze(gradtx.vectors)),
     "skip_nonfinite": gradtx.skip_nonfinite(gradtx.lamb(RATE), spike_factor=5),
     "narrow_moments": gradtx.narrow_moments(gradtx.adam(RATE)),
+    "average_weights": gradtx.average_weights(gradtx.adam(RATE), 0.9),
+    "with_loss_scaling": gradtx.with_loss_scaling(gradtx.adam(RATE)),
     "orthogonalise": gradtx.orthogonalise(),
     "scale_by_shampoo": gradtx.scale_by_shampoo(eps=0.01),
     "large_batch_optimizer": gradtx.large_batch_optimizer(1024, 10),

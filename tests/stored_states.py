@@ -50,6 +50,8 @@ OPTIMIZERS = {
         noise=NOISE,
         weight=1.5,
     ),
+    "average_weights": gradtx.average_weights(gradtx.adam(RATE), 0.9),
+    "with_loss_scaling": gradtx.with_loss_scaling(gradtx.adam(RATE)),
     "wrappers": gradtx.skip_nonfinite(
         gradtx.accumulate(
             gradtx.partition(

@@ -1,7 +1,7 @@
 """The types that gradtx shares with Optax. Beside them are dtypes, checks and numerics."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -18,7 +18,4 @@ Transform: TypeAlias = optax.GradientTransformationExtraArgs
 
 # Stands where a transform does not see a leaf. Optax's, so that its wrappers read it too.
 MaskedNode: type = optax.MaskedNode
-
-
-class EmptyState(NamedTuple):
-    """The state of a transform that remembers nothing."""
+EmptyState: TypeAlias = optax.EmptyState

@@ -108,7 +108,7 @@ def skip_nonfinite(tx: AnyTransform, *, spike_factor: SpikeFactor | None = None)
     """Skip each step whose gradient is NaN, infinite or too large to square.
 
     A skipped step gives zero updates and leaves the state of `tx` as it was, however many come in
-    an example. `metrics` reports `skipped` and `skipped_in_a_row`. Inside `pmap` or `shard_map`,
+    a row. `metrics` reports `skipped` and `skipped_in_a_row`. Inside `pmap` or `shard_map`,
     all devices skip if one does. `data_parallel` does this by itself.
 
     Args:

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 from gradtx.base import AnyTransform, EmptyState, Transform, checks
 from gradtx.engine import Flow, Pending, Scope, Stage, as_stage, as_transform
-from gradtx.precision.master_weights import keep_master_weights, run_with_masters_last
+from gradtx.precision.averaging import AverageWeightsState
+from gradtx.precision.chain_end import run_to_end
+from gradtx.precision.master_weights import MasterWeightsState, keep_master_weights
 from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
 
 
@@ -60,7 +62,8 @@ class _Chain(Stage):
         for freeze in self._freezes:
             freeze.run(flow, scope, EmptyState())
         trained = self._unfrozen(scope)
-        pending = run_with_masters_last(flow, trained, zip(self._stages, state, strict=True))
+        links = zip(self._stages, state, strict=True)
+        pending = run_to_end(flow, trained, links, MasterWeightsState | AverageWeightsState)
         return lambda: tuple(new_state() for new_state in pending)
 
 

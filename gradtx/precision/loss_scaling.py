@@ -19,7 +19,7 @@ class LossScaleState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LossScaling:
-    """How `data_parallel` scales a loss whose backward pass uses float16.
+    """How `data_parallel` or `with_loss_scaling` scales a loss whose backward pass uses float16.
 
     The scale halves at each step whose gradient is not finite, which is skipped, and doubles after
     `growth_interval` good steps. It stays between `minimum` and `maximum`.

@@ -1,7 +1,6 @@
 """Master weights of low-precision parameters, which keep the steps that rounding would lose."""
 
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,8 +21,8 @@ from gradtx.engine import (
     declare_state,
 )
 from gradtx.engine.rule import moments_at, seed_for
-from gradtx.engine.state import instances
 from gradtx.engine.storage import MomentTree, Place, Storage
+from gradtx.precision.chain_end import at_chain_end
 from gradtx.precision.corrections import corrected, correction_of, is_correction, split_weight
 from gradtx.precision.optax_chain import is_followed_in_optax_chain
 from gradtx.precision.rounding import scramble
@@ -122,39 +121,6 @@ def _step_correction(
     return update, {"master": correction_of(weight, param)}
 
 
-# For each flow that a chain is running: what moves each master weight once that chain has ended.
-_waiting: weakref.WeakKeyDictionary[Flow, dict[int, Callable[[], None]]]
-_waiting = weakref.WeakKeyDictionary()
-
-
-def run_with_masters_last(
-    flow: Flow, scope: Scope, links: Iterable[tuple[Stage, Any]]
-) -> list[Pending]:
-    """Run a chain's stages, each with its state, and only then move the master weights.
-
-    Inside a wrapper that has a flow of its own they have moved already, so nothing may follow.
-    """
-    outermost = flow not in _waiting
-    waiting = _waiting.setdefault(flow, {})
-    pending, final = [], dict[int, Any]()
-    for stage, state in links:
-        before = dict(waiting)
-        pending.append(stage.run(flow, scope, state))
-        for found in instances(state, MasterWeightsState).values():
-            for index in map(scope.tree.position.get, FlatTree(found.master).arrays()):
-                if index in flow.dtypes and waiting.get(index) is before.get(index):
-                    final.setdefault(index, flow.peek(index))
-        if changed := [i for i, done in final.items() if i in waiting or flow.peek(i) is not done]:
-            raise ValueError(
-                f'{flow.name}: "{scope.tree.paths[changed[0]]}" has low precision, and a wrapped '
-                "optimizer has already moved its master weight, so a later transform would be "
-                "lost. Move that transform inside the wrapper, as in skip_nonfinite(chain(tx, it))."
-            )
-    for move in _waiting.pop(flow).values() if outermost else ():
-        move()
-    return pending
-
-
 class _MasterWeights(Stage):
     def __init__(self) -> None:
         self._name = checks.caller()
@@ -193,7 +159,7 @@ class _MasterWeights(Stage):
                 )
             flow.dtypes[index] = jnp.result_type(stored)
             if has_correction:
-                if scope.seed is None or stored.dtype != jnp.bfloat16:
+                if scope.seed is None or jnp.result_type(stored) != jnp.bfloat16:
                     raise TypeError(
                         f'{self._name}: "{flow.tree.paths[index]}" has an 8-bit master weight, '
                         "which needs a bfloat16 parameter and narrow_moments(tx, bits=8). To "
@@ -206,10 +172,7 @@ class _MasterWeights(Stage):
             def move(index: int = index, call: RuleCall = call) -> None:
                 new[flow.tree.keys[index]] = flow.queue(index, call)
 
-            if flow in _waiting:
-                _waiting[flow][index] = move
-            else:
-                move()
+            at_chain_end(flow, [index], (0, index), move)
         return lambda: MasterWeightsState(masters.replace({k: m["master"] for k, m in new.items()}))
 
 

@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_array, is_key
-from gradtx.engine.state import declaration_of, find_states
+from gradtx.combinators.scaled_loss import LossScalingState
+from gradtx.engine.state import declaration_of, find_states, instances
 from gradtx.sharding.hosts import put
 from gradtx.train.parameters import refuse_model_state, refuse_objects, refuse_settings
 
@@ -36,6 +37,14 @@ def refuse_first_rate(opt_state: Any) -> None:
             if not checks.is_traced(rate := getattr(state, field)):
                 with checks.blaming("data_parallel"):
                     checks.rate("the learning rate at step 0", np.asarray(rate))
+
+
+def refuse_loss_scaling(opt_state: Any) -> None:
+    if instances(opt_state, LossScalingState):
+        raise ValueError(
+            "data_parallel: it scales the loss and unscales the gradient by itself. Remove "
+            "with_loss_scaling, and pass any settings as loss_scaling=."
+        )
 
 
 def _buffer(array: jax.Array) -> int:

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from gradtx.base import AnyTransform, PyTree, checks
-from gradtx.base.dtypes import widen_tree
+from gradtx.base.dtypes import typed_like, widen_tree
 from gradtx.combinators.bad_steps import SpikeFactor
 from gradtx.combinators.chain import chain
 from gradtx.data import batch_size_of, check_divides
@@ -26,6 +26,7 @@ from gradtx.train.arguments import (
     checked_model,
     donatable,
     refuse_first_rate,
+    refuse_loss_scaling,
     shape_of,
 )
 from gradtx.train.evaluation import evaluate, measurer
@@ -90,6 +91,7 @@ class DataParallel:
         given = checked_model(params, model_state, key)
         first_state, leaves = self._training.first_state, jax.tree.leaves(given)
         shapes = jax.eval_shape(first_state, *jax.tree.map(shape_of, given))
+        refuse_loss_scaling(shapes.opt_state)
         program = self._program(shapes, given[0])
         if make is None and any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
             return jax.tree.map(shape_of, shapes, program.shardings)
@@ -241,6 +243,7 @@ class DataParallel:
         eval_fn: Callable[..., PyTree] | None = None,
         *,
         loss_args: Keywords = None,
+        params: PyTree = None,
     ) -> PyTree:
         """The exact mean of `eval_fn` over batches of any sizes, as NumPy values.
 
@@ -251,6 +254,8 @@ class DataParallel:
                 `weight_fn`, and sums, counts, maxima and minima. It gets `model_state=` if the
                 state has one, and no key. By default it is `loss_fn`.
             loss_args: Keywords for it, as in `step`.
+            params: Others in place of the state's, such as `averaged_params(state)`. They are
+                cast to its dtypes.
         """
         if hasattr(batches, "shape") or hasattr(batches, "keys") or isinstance(batches, tuple):
             raise TypeError(
@@ -265,7 +270,8 @@ class DataParallel:
         program = self._program_of(state)
         measure = self._measurer(program, eval_fn or self._training.objective.loss_fn)
         shardings = program.shardings.params, program.shardings.model_state
-        model = jax.tree.map(put, (state.params, state.model_state), shardings)
+        params = state.params if params is None else typed_like(state.params, params)
+        model = jax.tree.map(put, (params, state.model_state), shardings)
         keywords, _ = checked_keywords(loss_args, None, self.mesh, [])
         inputs = Inputs(model[0], model[1], loss_args=keywords)
         return evaluate(functools.partial(measure, inputs), self._feeder, batches)

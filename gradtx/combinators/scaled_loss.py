@@ -1,0 +1,90 @@
+"""Dynamic loss scaling for a loop of your own."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import AnyTransform, PyTree, Transform, checks
+from gradtx.base.dtypes import widen
+from gradtx.combinators.bad_steps import SkipState, skip_nonfinite
+from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
+from gradtx.engine.state import instances
+from gradtx.precision.loss_scaling import LossScaleState, LossScaling
+from gradtx.tree.paths import unbox
+
+
+@declare_state(
+    "with_loss_scaling",
+    loss_scale="statistic",
+    steps_since_change="statistic",
+    inner_state="inner",
+    metrics=lambda state: {"loss_scale": state.loss_scale},
+)
+class LossScalingState(NamedTuple):
+    loss_scale: jax.Array
+    steps_since_change: jax.Array
+    inner_state: SkipState
+
+
+@dataclasses.dataclass
+class _LossScaled(Wrapper):
+    settings: LossScaling
+
+    def init(self, scope: Scope) -> LossScalingState:
+        return LossScalingState(*self.settings.first_state(), self.inner.init(scope))
+
+    def run(self, flow: Flow, scope: Scope, state: LossScalingState) -> Pending:
+        # They are handed on in float32, since the true gradient may be too small for float16.
+        for index, grad in flow.values(scope).items():
+            flow.put(index, widen(grad) / state.loss_scale.astype(widen(grad).dtype))
+        pending = self.inner.run(flow, scope, state.inner_state)
+
+        def new_state() -> LossScalingState:
+            inner, old = pending(), LossScaleState(state.loss_scale, state.steps_since_change)
+            is_finite = inner.skips.skipped_in_a_row == 0
+            return LossScalingState(*self.settings.next_state(old, is_finite), inner)
+
+        return new_state
+
+
+@checks.checked
+def with_loss_scaling(tx: AnyTransform, loss_scaling: LossScaling = LossScaling()) -> Transform:  # noqa: B008
+    """Take gradients of `scale_loss`: unscale them, skip the step if they overflowed, and adapt.
+
+    Use it for float16 in a loop of your own, as you would PyTorch's `GradScaler`. Wrap the whole
+    optimizer, with its clipping. `metrics` reports `loss_scale` and `skipped`.
+
+    Args:
+        tx: Any transform.
+        loss_scaling: The bounds and pace of the scale.
+
+    Examples:
+        >>> tx, w = gradtx.with_loss_scaling(gradtx.sgd(1e9)), jnp.ones(())
+        >>> state = tx.init(w)
+        >>> def loss_fn(w):
+        ...     return gradtx.scale_loss(1e-9 * w.astype(jnp.float16).astype(jnp.float32), state)
+        >>> round(float(tx.update(jax.grad(loss_fn)(w), state, w)[0]), 2)
+        -1.0
+    """
+    if not isinstance(loss_scaling, LossScaling):
+        raise TypeError(f"with_loss_scaling: expected a LossScaling, not {loss_scaling!r}.")
+    return as_transform(_LossScaled(as_stage("tx", skip_nonfinite(tx)), loss_scaling))
+
+
+@checks.checked
+def scale_loss(loss: Any, opt_state: PyTree) -> jax.Array:
+    """`loss` in at least float32, times the scale that `with_loss_scaling` will divide by.
+
+    Examples:
+        >>> state = gradtx.with_loss_scaling(gradtx.sgd(0.1)).init(0.0)
+        >>> float(gradtx.scale_loss(1.0, state))
+        32768.0
+    """
+    states = list(instances(opt_state, LossScalingState).values())
+    checks.require(
+        len(states) == 1, f"opt_state must hold one with_loss_scaling, not {len(states)}."
+    )
+    loss = widen(loss)
+    return loss * jnp.asarray(unbox(states[0].loss_scale), loss.dtype)

@@ -1,0 +1,11 @@
+"""`optax.assignment`, unchanged."""
+
+from typing import TYPE_CHECKING
+
+from gradtx.optax._forward import forwarding
+
+if TYPE_CHECKING:
+    from optax.assignment import *
+
+
+__getattr__, __dir__ = forwarding(__name__)

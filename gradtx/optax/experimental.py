@@ -1,0 +1,11 @@
+"""`optax.experimental`, unchanged."""
+
+from typing import TYPE_CHECKING
+
+from gradtx.optax._forward import forwarding
+
+if TYPE_CHECKING:
+    from optax.experimental import *
+
+
+__getattr__, __dir__ = forwarding(__name__)

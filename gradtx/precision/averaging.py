@@ -1,0 +1,143 @@
+"""An exponential moving average (EMA) of the weights, in float32."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import AnyTransform, PyTree, Scalar, Transform, checks
+from gradtx.base.dtypes import as_float, is_trainable
+from gradtx.base.extras import is_optax_probe
+from gradtx.base.numerics import debias_factor, increment, zero_count
+from gradtx.engine import (
+    Flow,
+    Leaf,
+    Moments,
+    Pending,
+    Scope,
+    Stage,
+    Wrapper,
+    as_stage,
+    as_transform,
+    declare_state,
+    per_leaf,
+)
+from gradtx.engine.state import instances
+from gradtx.precision.chain_end import at_chain_end
+from gradtx.precision.optax_chain import is_followed_in_optax_chain
+from gradtx.tree import FlatTree
+
+
+@declare_state("average_weights", average="moment", count="count", inner_state="inner")
+class AverageWeightsState(NamedTuple):
+    """`average` is debiased already, and starts as the first weights."""
+
+    average: PyTree
+    count: jax.Array  # type: ignore[assignment]
+    inner_state: Any
+
+
+def _average(
+    update: jax.Array, leaf: Leaf, *, average: jax.Array, share: Scalar
+) -> tuple[jax.Array, Moments]:
+    return update, {"average": average + share * (leaf.param + update - average)}
+
+
+@dataclasses.dataclass
+class _AverageWeights(Wrapper):
+    rule: Stage
+
+    def init(self, scope: Scope) -> AverageWeightsState:
+        if not is_optax_probe(scope.tree.tree) and is_followed_in_optax_chain():
+            raise ValueError(
+                "average_weights: it would not see a later transform in optax.chain. Wrap the "
+                "whole chain, or use gradtx.chain."
+            )
+        # A copy, so that the state can be donated beside the parameters.
+        first = self.trained(scope).map(jnp.copy)
+        return AverageWeightsState(first, zero_count(), self.inner.init(scope))
+
+    def run(self, flow: Flow, scope: Scope, state: AverageWeightsState) -> Pending:
+        pending, trained = self.inner.run(flow, scope, state.inner_state), self.trained(scope)
+        own: list[Pending] = []
+        key = 1, id(own)  # after the master weights, whose update is the true one
+        at_chain_end(
+            flow, trained.active, key, lambda: own.append(self.rule.run(flow, trained, state))
+        )
+        return lambda: own[0]()._replace(inner_state=pending())
+
+
+@checks.checked
+def average_weights(tx: AnyTransform, decay: checks.Decay) -> Transform:
+    """Keep a debiased moving average of the weights after each update, for `averaged_params`.
+
+    It takes 4 bytes for each parameter that `tx` does not `freeze`, and is sharded like the
+    moments. The updates are unchanged. Put `accumulate` outside it, so that only real steps count.
+
+    Args:
+        tx: The optimizer, gradtx's or Optax's.
+        decay: `β`. After step `T`, the weights after step `t` count in proportion to `βᵀ⁻ᵗ`.
+
+    Examples:
+        >>> tx, w = gradtx.average_weights(gradtx.sgd(1.0), decay=0.5), 0.0
+        >>> state = tx.init(w)
+        >>> for _ in range(2):
+        ...     updates, state = tx.update(-3.0, state, w)
+        ...     w = gradtx.apply_updates(w, updates)
+        >>> float(w), float(gradtx.averaged_params(state))
+        (6.0, 5.0)
+    """
+
+    def begin(state: AverageWeightsState) -> tuple[AverageWeightsState, dict[str, Any]]:
+        count = increment(state.count)
+        share = (1 - as_float(decay)) * debias_factor(decay, count)
+        return state._replace(count=count), {"share": share}
+
+    rule = as_stage("the average", per_leaf(_average, begin=begin, needs_params=True))
+    return as_transform(_AverageWeights(as_stage("tx", tx), rule))
+
+
+@checks.checked
+def averaged_params(state: PyTree, params: PyTree = None) -> PyTree:
+    """The parameters as `average_weights` has averaged them, in at least float32.
+
+    The arrays are the state's own, so copy them if they must outlive the next donating step.
+
+    Args:
+        state: An optimizer's state, or anything that holds one, such as a `TrainState`.
+        params: The parameters, from which frozen and integer leaves are taken. By default they
+            are `state.params`. They are needed only if there are such leaves.
+
+    Examples:
+        >>> tx = gradtx.average_weights(gradtx.adam(0.1), decay=0.99)
+        >>> dp = gradtx.data_parallel(lambda w, x: jnp.mean((w - x) ** 2), tx)
+        >>> state, _ = dp.step(dp.init(0.0), np.ones(8 * jax.device_count()))
+        >>> round(float(dp.evaluate(state, [np.ones(3)], params=gradtx.averaged_params(state))), 3)
+        0.81
+    """
+    trees = [FlatTree(each.average) for each in instances(state, AverageWeightsState).values()]
+    checks.require(trees, "the state has no average. Wrap the optimizer in average_weights.")
+    averages = {keys: x for tree in trees for keys, x in tree.arrays().items()}
+    checks.require(
+        len(averages) == sum(len(tree.arrays()) for tree in trees),
+        "the state has several averages of one leaf. Pass the part that holds the one you want.",
+    )
+    params = getattr(state, "params", None) if params is None else params
+    like = trees[0] if params is None else FlatTree(params)
+    if params is None:
+        missing = [
+            k
+            for k, x in zip(like.keys, like.leaves, strict=True)
+            if x is not None and k not in averages
+        ]
+        checks.require(not missing, "some leaves are frozen or integers, so pass params too.")
+    else:
+        shapes = {
+            keys: jnp.shape(like.get(keys)) for keys in averages if is_trainable(like.get(keys))
+        }
+        checks.require(
+            shapes == {keys: x.shape for keys, x in averages.items()},
+            "params has other paths or shapes than the average.",
+        )
+    return like.replace(averages)

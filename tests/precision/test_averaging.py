@@ -1,0 +1,104 @@
+"""`average_weights`, against the weighted mean of the weights that a run passes through."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradtx
+from tests import tokens
+from tests.trees import SHAPES, assert_close, assert_equal, gradients, lenient, random_tree, train
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def mean_of(history, decay):
+    weights = decay ** np.arange(len(history))[::-1]
+    return jax.tree.map(lambda *x: np.average(np.array(x, float), 0, weights), *history)
+
+
+def history_of(tx, params, grads):
+    state, history = tx.init(params), []
+    for step in range(len(jax.tree.leaves(grads)[0])):
+        one = jax.tree.map(lambda g, step=step: g[step : step + 1], grads)
+        params, state = train(tx, params, one, state)
+        history.append(params)
+    return history, state
+
+
+def averaged(tx):
+    return gradtx.average_weights(tx, 0.8)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        averaged(gradtx.lamb(0.1)),
+        averaged(optax.lion(0.1)),
+        gradtx.chain(averaged(gradtx.scale_by_adam()), optax.scale(-0.1)),
+        optax.chain(optax.clip(1.0), averaged(gradtx.sgd(0.1))),
+        gradtx.partition(
+            {"a": averaged(gradtx.sgd(0.1)), "b": averaged(gradtx.adam(0.1))},
+            {"gain": "a", "*": "b"},
+        ),
+        gradtx.narrow_moments(averaged(gradtx.adam(0.1)), 8),
+    ],
+    ids=["gradtx", "optax", "followed", "in optax", "partition", "8 bits"],
+)
+def test_it_is_the_debiased_average_of_the_weights_after_each_update(tx):
+    with lenient():
+        history, state = history_of(tx, random_tree(0), gradients(4))
+    assert_close(gradtx.averaged_params(state), mean_of(history, 0.8))
+
+
+def test_it_averages_the_master_weights_of_bfloat16_parameters():
+    tx, w = gradtx.average_weights(gradtx.sgd(1e-4), 0.999), jnp.ones(3, jnp.bfloat16)
+    params, state = train(gradtx.chain(tx, gradtx.scale(0.5)), w, jnp.ones((10, 3), w.dtype))
+    assert_equal(params, w)
+    expected = mean_of([np.full(3, 1 - 5e-5 * t) for t in range(1, 11)], 0.999)
+    assert_close(gradtx.averaged_params(state), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("shard", ["state", "params"])
+def test_data_parallel_shards_it_and_evaluates_it(shard):
+    tx = gradtx.chain(averaged(gradtx.adam(0.1)), gradtx.freeze("head"))
+    dp = gradtx.data_parallel(tokens.loss_fn, tx, tokens.mesh_of(3), shard=shard)
+    state, history = dp.init(tokens.PARAMS), []
+    for batch in tokens.BATCHES:
+        state, _ = dp.step(state, batch)
+        history.append(jax.device_get(state.params))
+    own, expected = state.opt_state[0], mean_of(history, 0.8)
+    assert own.average["mix"].sharding == own.inner_state[0].mu["mix"].sharding
+    assert not own.average["mix"].is_fully_replicated and not jax.tree.leaves(own.average["head"])
+    assert_close(gradtx.averaged_params(state), expected)
+    loss = dp.evaluate(state, [batch], params=gradtx.averaged_params(state))
+    assert_close(loss, tokens.loss_fn(jax.tree.map(np.float32, expected), batch))
+
+
+def test_adopt_state_starts_an_average_during_a_run_and_carries_one():
+    tx, params = gradtx.adam(0.1), random_tree(0)
+    params, state = train(tx, params, gradients(2))
+    state = gradtx.adopt_state(averaged(tx).init(params), state)
+    params, state = train(averaged(tx), params, gradients(1), state)
+    assert_close(gradtx.averaged_params(state), params)
+    assert_equal(gradtx.adopt_state(averaged(tx).init(random_tree(1)), state)[:2], state[:2])
+
+
+def test_what_it_cannot_see_or_tell_is_refused():
+    tx, params = averaged(gradtx.sgd(0.1)), random_tree(0, SHAPES)
+    with pytest.raises(ValueError, match="would not see a later transform"):
+        optax.chain(tx, optax.scale(2.0)).init(params)
+    with pytest.raises(ValueError, match="later transform would be lost"):
+        train(gradtx.chain(gradtx.skip_nonfinite(tx), gradtx.scale(2.0)), params, gradients(1))
+    with pytest.raises(ValueError, match="needs the parameters"):
+        tx.update(params, tx.init(params))
+    for state, message in [
+        (gradtx.sgd(0.1).init(params), "has no average"),
+        (averaged(tx).init(params), "several averages"),
+        (gradtx.chain(tx, gradtx.freeze("gain")).init(params), "pass params"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gradtx.averaged_params(state)
+    with pytest.raises(ValueError, match="other paths"):
+        gradtx.averaged_params(tx.init(params), {"params": params})

@@ -1,0 +1,73 @@
+"""`from gradtx import optax`."""
+
+import importlib
+import inspect
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import gradtx
+from gradtx import optax as switched
+from gradtx.engine.state import declaration_of, find_states
+from tests.catalogue import TRANSFORMS
+from tests.trees import assert_close, lenient, random_tree
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+MODULES = [
+    "",
+    *(f".{m.name}" for m in pkgutil.iter_modules(optax.__path__) if m.ispkg and m.name[0] != "_"),
+]
+
+
+@pytest.mark.parametrize("script", ["linen_pmap", "nnx_fine_tune", "equinox_regression"])
+def test_a_script_ends_at_optaxs_parameters_with_only_the_import_changed(script):
+    def run(line):
+        text, names = (Path(__file__).parent / f"{script}.py").read_text(), {"__name__": __name__}
+        exec(text.replace("import optax\n", line), names)
+        with lenient():
+            return names["optax"], *names["main"]()
+
+    (_, first, expected), (used, _, found) = map(
+        run, ["import optax\n", "from gradtx import optax\n"]
+    )
+    assert used.adamw is gradtx.adamw
+    assert_close(found, expected, atol=1e-5)
+    assert np.abs(jax.tree.leaves(first)[0] - jax.tree.leaves(found)[0]).max() > 1e-2
+
+
+@pytest.mark.filterwarnings("ignore:optax.* is deprecated")
+@pytest.mark.parametrize("module", MODULES)
+def test_every_public_name_is_there_and_is_gradtxs_if_it_has_one(module):
+    theirs, ours = (importlib.import_module(root + module) for root in ("optax", "gradtx.optax"))
+    # `optax.tree.clip` and `scale` only share a transform's name.
+    own = {} if module == ".tree" else vars(gradtx) | vars(gradtx.states)
+    if not module:
+        own |= {"multi_transform": gradtx.partition, "MultiTransformState": own["PartitionState"]}
+        own |= {name: getattr(switched, name) for name in ("nadam", "nadamw")}
+    names = {*getattr(theirs, "__all__", ()), *dir(theirs)}
+    for name in (name for name in names if not name.startswith("_")):
+        found, original = getattr(ours, name), getattr(theirs, name)
+        if inspect.ismodule(original):
+            assert found.__name__.removeprefix("gradtx.") == original.__name__
+        else:
+            assert found is own.get(name, original), name
+    assert not hasattr(ours, "no_such_name") and set(dir(ours)) <= names
+
+
+def test_importing_it_warns_of_nothing():
+    subprocess.run([sys.executable, "-W", "error", "-c", "from gradtx import optax"], check=True)
+
+
+def test_every_state_has_a_public_class():
+    found, public = set(), [getattr(gradtx.states, name) for name in gradtx.states.__all__]
+    for tx in TRANSFORMS.values():
+        state = jax.eval_shape(tx.init, random_tree(0))
+        found |= {type(node) for _, node in find_states(state, declaration_of)}
+    assert len(found) > 20 and found <= set(public)
