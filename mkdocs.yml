@@ -32,18 +32,17 @@ plugins:
 nav:
   - index.md
   - Using it:
-      - optimizers.md
       - migrating.md
+      - optimizers.md
+      - parameters.md
       - frameworks.md
       - devices.md
-      - fsdp.md
       - memory.md
       - precision.md
       - checkpoints.md
       - recipes.md
       - examples.md
   - Large batches:
-      - which-optimizer.md
       - batch-size.md
       - why-large-batches.md
       - study.md
