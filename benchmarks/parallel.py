@@ -29,13 +29,9 @@ def by_hand(workload: models.Workload, mesh: Mesh, shard: str, microbatches: int
     tx, gradient = optax.adamw(1e-3), jax.value_and_grad(workload.loss_fn)
 
     def accumulated(params: Any, batch: Any) -> Any:
-        def add(total: Any, part: Any) -> Any:
-            return jax.tree.map(
-                lambda t, x: t + x / microbatches, total, gradient(params, part)
-            ), None
-
-        parts = jax.tree.map(lambda x: x.reshape(microbatches, -1, *x.shape[1:]), batch)
-        return jax.lax.scan(add, (0.0, jax.tree.map(jax.numpy.zeros_like, params)), parts)[0]
+        size = len(jax.tree.leaves(batch)[0]) // microbatches
+        mean = optax.microbatching.AccumulationType.MEAN
+        return optax.microbatch(gradient, 1, size, mean)(params, batch)
 
     def own_shard(whole: jax.Array) -> jax.Array:
         size = len(whole) // mesh.size

@@ -11,6 +11,7 @@ SECTIONS = [
     "bits",
     "page_faults",
     "compiling",
+    "features",
     "training",
     "parallel",
     "noise",

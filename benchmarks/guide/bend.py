@@ -29,7 +29,7 @@ def _optimizer(trainer: Trainer, rate: Any) -> Any:
 
 
 def _steps_to_target(trainer: Trainer, rate: float, seed: int, at_most: float) -> float:
-    """It looks at the validation loss every 2,048 rows or 4 steps."""
+    """It looks at the validation loss every 2,048 examples or 4 steps."""
     settings, stride = {"rate": rate}, max(2048 // trainer.batch_size, 4)
     state, order = trainer.start(settings, seed), trainer.order(seed, int(at_most) + stride)
     for done in range(stride, len(order) + 1, stride):
@@ -83,7 +83,5 @@ def bend(folder: Path, figure: Figure) -> str:
     left.set(xlabel="batch size", ylabel=f"steps to validation loss {TARGET}")
     left.legend()
     header = ["Measured at batch", "Mean noise scale", "At the target", "Bend ÷ mean"]
-    fit = (
-        f"The fit is `steps = {least:.0f}·(1 + {critical:.0f}/B)`: it bends at {critical:.0f} rows."
-    )
+    fit = f"The fit is `steps = {least:.0f}·(1 + {critical:.0f}/B)`: it bends at {critical:.0f}."
     return f"{fit}\n\n{table(header, rows)}"

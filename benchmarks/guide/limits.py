@@ -56,7 +56,7 @@ def stability(folder: Path, figure: Figure) -> str:
     axes.legend(loc="lower left")
     return (
         f"The sharpness is {first:.1f} at the start, and {top:.1f} after batch 32's warm-up. The "
-        f"latter gives a limit of {limit:.2f}, which the scaled rate meets at a batch of "
+        f"latter gives a limit of {limit:.2f}, which the scaled learning rate meets at a batch of "
         f"{32 * limit / rate:.0f}.\n\n" + table(["Accuracy at batch", *map(str, sizes)], rows)
     )
 

@@ -51,7 +51,7 @@ def variance(folder: Path, figure: Figure) -> str:
     axes.set(xlabel="batch size B", ylabel="mean ‖g − ∇f‖²")
     axes.legend()
     slope = np.polyfit(np.log(sizes), np.log(measured), 1)[0]
-    return f"The fitted slope is {slope:.2f}. The lines cross at {noise.noise_scale:.0f} rows."
+    return f"The fitted slope is {slope:.2f}. The lines cross at {noise.noise_scale:.0f} examples."
 
 
 def _path(tx: Any, gradient: Any, start: Any, batches: Any) -> Any:
@@ -96,7 +96,8 @@ def momentum(folder: Path, figure: Figure) -> str:
     right.legend(loc="upper right")
     return (
         f"At β = 0.9 the variance is {shares[3]:.3f} of one batch's, where the formula gives "
-        f"{0.1 / 1.9:.3f}. In 30 steps at one rate, the path travels {losses[0]:.1f} across the "
+        f"{0.1 / 1.9:.3f}. In 30 steps at one learning rate, the path travels {losses[0]:.1f} "
+        "across the "
         f"valley without momentum and {losses[1]:.1f} with it."
     )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradtx.base import AnyTransform, PyTree, Transform, checks
 from gradtx.base.dtypes import widen
-from gradtx.combinators.bad_steps import SkipState, skip_nonfinite
+from gradtx.combinators.bad_steps import SkipState, no_skips, skip_nonfinite
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
 from gradtx.engine.state import instances
 from gradtx.precision.loss_scaling import LossScaleState, LossScaling
@@ -29,17 +29,32 @@ class LossScalingState(NamedTuple):
 
 
 @dataclasses.dataclass
+class _Unscaled(Wrapper):
+    scale: jax.Array
+
+    def init(self, scope: Scope) -> Any:
+        return self.inner.init(scope)
+
+    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        # They are handed on in float32, since the true gradient may be too small for float16.
+        for index, grad in flow.values(scope).items():
+            flow.put(index, widen(grad) / self.scale.astype(widen(grad).dtype))
+        return self.inner.run(flow, scope, state)
+
+
+@dataclasses.dataclass
 class _LossScaled(Wrapper):
     settings: LossScaling
 
     def init(self, scope: Scope) -> LossScalingState:
-        return LossScalingState(*self.settings.first_state(), self.inner.init(scope))
+        return LossScalingState(
+            *self.settings.first_state(), SkipState(no_skips(), self.inner.init(scope))
+        )
 
     def run(self, flow: Flow, scope: Scope, state: LossScalingState) -> Pending:
-        # They are handed on in float32, since the true gradient may be too small for float16.
-        for index, grad in flow.values(scope).items():
-            flow.put(index, widen(grad) / state.loss_scale.astype(widen(grad).dtype))
-        pending = self.inner.run(flow, scope, state.inner_state)
+        # Unscaled inside the branch, the gradient needs no pass of its own.
+        unscaled = as_transform(_Unscaled(self.inner, state.loss_scale))
+        pending = as_stage("tx", skip_nonfinite(unscaled)).run(flow, scope, state.inner_state)
 
         def new_state() -> LossScalingState:
             inner, old = pending(), LossScaleState(state.loss_scale, state.steps_since_change)
@@ -56,6 +71,8 @@ def with_loss_scaling(tx: AnyTransform, loss_scaling: LossScaling = LossScaling(
     Use it for float16 in a loop of your own, as you would PyTorch's `GradScaler`. Wrap the whole
     optimizer, with its clipping. `metrics` reports `loss_scale` and `skipped`.
 
+    Paper: [Micikevicius et al., 2017](https://arxiv.org/abs/1710.03740).
+
     Args:
         tx: Any transform.
         loss_scaling: The bounds and pace of the scale.
@@ -70,7 +87,7 @@ def with_loss_scaling(tx: AnyTransform, loss_scaling: LossScaling = LossScaling(
     """
     if not isinstance(loss_scaling, LossScaling):
         raise TypeError(f"with_loss_scaling: expected a LossScaling, not {loss_scaling!r}.")
-    return as_transform(_LossScaled(as_stage("tx", skip_nonfinite(tx)), loss_scaling))
+    return as_transform(_LossScaled(as_stage("tx", tx), loss_scaling))
 
 
 @checks.checked

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from gradtx.base import PyTree, checks
 from gradtx.base.numerics import divide_or
-from gradtx.diagnostics.probe import Landscape, Weights, random_like
+from gradtx.diagnostics.probe import Landscape, Loss, Weights, random_like
 from gradtx.tree.norms import global_norm
 
 # One large eigenvalue among millions is faint in a random vector, and the first rounds may seem
@@ -30,21 +30,28 @@ def _minus(vector: Weights, factor: Any, other: Weights) -> Weights:
     return [x - jnp.asarray(factor, x.dtype) * y for x, y in zip(vector, other, strict=True)]
 
 
-def _lanczos_step(gradient: Callable[[Weights, PyTree], Weights]) -> Callable[..., Any]:
+def _first_vector(loss: Loss, seed: int, weights: Weights, batch: PyTree) -> Weights:
+    return _unit(random_like(weights, seed))[0]
+
+
+def _lanczos_step(
+    loss: Loss,
+    microbatches: int,
+    weights: Weights,
+    batch: PyTree,
+    current: Weights,
+    previous: Weights,
+    coupling: float,
+) -> tuple[Weights, jax.Array, jax.Array]:
     """The next basis vector, and the next two entries of the tridiagonal matrix."""
 
-    def step(
-        weights: Weights, batch: PyTree, current: Weights, previous: Weights, coupling: float
-    ) -> tuple[Weights, jax.Array, jax.Array]:
-        _, product = jax.jvp(lambda weights: gradient(weights, batch), (weights,), (current,))
-        product = _minus(product, coupling, previous)
-        with jax.numpy_dtype_promotion("standard"):
-            diagonal = sum(
-                jnp.sum(a.conj() * b).real for a, b in zip(current, product, strict=True)
-            )
-        return *_unit(_minus(product, diagonal, current)), jnp.asarray(diagonal)
+    def gradient(weights: Weights) -> Weights:
+        return [g.conj() for g in loss.value_and_grad(microbatches)(weights, batch)[1]]
 
-    return step
+    product = _minus(jax.jvp(gradient, (weights,), (current,))[1], coupling, previous)
+    with jax.numpy_dtype_promotion("standard"):
+        diagonal = sum(jnp.sum(a.conj() * b).real for a, b in zip(current, product, strict=True))
+    return *_unit(_minus(product, diagonal, current)), jnp.asarray(diagonal)
 
 
 @checks.checked
@@ -84,9 +91,8 @@ def sharpness(
         2.0
     """
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
-    measure = landscape.value_and_grad(microbatches)
-    step = landscape.compiled(_lanczos_step(lambda *at: [g.conj() for g in measure(*at)[1]]))
-    previous = current = landscape.compiled(lambda w, _: _unit(random_like(w, seed))[0])()
+    step = landscape.compiled(_lanczos_step, microbatches)
+    previous = current = landscape.compiled(_first_vector, seed)()
     diagonal: list[float] = []
     couplings = [0.0]
     for done in range(1, max_iterations + 1):

@@ -1,5 +1,6 @@
 """The loss around a solution: its worst value nearby, and its values along a line."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,8 +11,28 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gradtx.base import PyTree, checks
-from gradtx.diagnostics.probe import Landscape, Weights, random_like
+from gradtx.diagnostics.probe import Landscape, Loss, Weights, random_like
 from gradtx.tree.paths import leaf_paths
+
+
+def _climb(
+    loss: Loss,
+    microbatches: int,
+    seed: int,
+    weights: Weights,
+    batch: PyTree,
+    epsilon: float,
+    place: Weights,
+    uphill: Weights,
+    stride: float,
+) -> Any:
+    """`place` is in units of the box, from −1 to 1."""
+    place = [jnp.clip(z + stride * up, -1, 1) for z, up in zip(place, uphill, strict=True)]
+    moved = [w + epsilon * (jnp.abs(w) + 1) * z for w, z in zip(weights, place, strict=True)]
+    value, grads = loss.value_and_grad(microbatches)(moved, batch)
+    # At an exact minimum the gradient points nowhere.
+    pairs = zip(grads, random_like(weights, seed), strict=True)
+    return value, place, [jnp.sign(jnp.where(grad == 0, draw, grad)) for grad, draw in pairs]
 
 
 @checks.checked
@@ -33,6 +54,8 @@ def keskar_sharpness(
     The maximum is sought by projected ascent, so the result is a lower bound. The other arguments
     are those of `sharpness`.
 
+    Paper: [Keskar et al., 2017](https://arxiv.org/abs/1609.04836).
+
     Args:
         epsilon: `ε`, the size of the box. A model that computes in bfloat16 cannot resolve the
             default, so pass its float32 form.
@@ -45,21 +68,8 @@ def keskar_sharpness(
     """
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
     checks.require(not any(map(jnp.iscomplexobj, landscape.weights)), "params must be real.")
-    measure = landscape.value_and_grad(microbatches)
-
-    @landscape.compiled
-    def climb(
-        weights: Weights, batch: PyTree, place: Weights, uphill: Weights, stride: float
-    ) -> Any:
-        """`place` is in units of the box, from −1 to 1."""
-        place = [jnp.clip(z + stride * up, -1, 1) for z, up in zip(place, uphill, strict=True)]
-        moved = [w + epsilon * (jnp.abs(w) + 1) * z for w, z in zip(weights, place, strict=True)]
-        loss, grads = measure(moved, batch)
-        # At an exact minimum the gradient points nowhere.
-        pairs = zip(grads, random_like(weights, seed), strict=True)
-        return loss, place, [jnp.sign(jnp.where(grad == 0, draw, grad)) for grad, draw in pairs]
-
-    centre = landscape.compiled(lambda weights, _: list(map(jnp.zeros_like, weights)))()
+    climb = functools.partial(landscape.compiled(_climb, microbatches, seed), epsilon)
+    centre = list(map(jnp.zeros_like, landscape.weights))
     start, place, uphill = climb(centre, centre, 0.0)
     checks.require(
         math.isfinite(start) and start > -1, f"the loss must be finite and above −1, not {start}."
@@ -79,6 +89,15 @@ class LossSlice(NamedTuple):
 
     positions: np.ndarray
     losses: np.ndarray
+
+
+def _loss_between(
+    loss: Loss, microbatches: int, starts: Weights, batch: PyTree, ends: Weights, alpha: float
+) -> jax.Array:
+    weights = [
+        (1 - alpha) * a + alpha * b.astype(a.dtype) for a, b in zip(starts, ends, strict=True)
+    ]
+    return loss.value_and_grad(microbatches)(weights, batch)[0]
 
 
 @checks.checked
@@ -119,11 +138,5 @@ def loss_slice(
             "Pass two sets of parameters of one model.",
         )
     landscape = Landscape(loss_fn, start, batch, weight_fn, mesh, axis_name)
-    measure, ends = landscape.value_and_grad(microbatches), landscape.weights_of(end)
-
-    @landscape.compiled
-    def loss_at(starts: Weights, batch: PyTree, ends: Weights, alpha: float) -> jax.Array:
-        pairs = zip(starts, ends, strict=True)
-        return measure([(1 - alpha) * a + alpha * b.astype(a.dtype) for a, b in pairs], batch)[0]
-
+    loss_at, ends = landscape.compiled(_loss_between, microbatches), landscape.weights_of(end)
     return LossSlice(positions, np.array([float(loss_at(ends, float(at))) for at in positions]))

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from gradtx.base import PyTree, checks
 from gradtx.data import batch_size_of
-from gradtx.diagnostics.probe import Landscape, Weights
+from gradtx.diagnostics.probe import Landscape, Loss, Weights
 from gradtx.optimizers.gradient_noise import GradientNoise
 from gradtx.tree.norms import global_norm
 
@@ -30,6 +30,8 @@ def gradient_noise(
     From `n` parts with `bᵢ` examples and gradients `gᵢ`, whose mean over all `B` examples is `ḡ`:
     `variance = (Σbᵢ‖gᵢ‖² − B‖ḡ‖²) / (n − 1)` and `signal = ‖ḡ‖² − variance / B`. It holds one
     part's gradient at a time. Use a batch several times as large as the noise scale.
+
+    Paper: [McCandlish et al., 2018](https://arxiv.org/abs/1812.06162).
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given.
@@ -52,10 +54,20 @@ def gradient_noise(
     checks.require(rows > 1, "one example has no variance. Pass a batch of at least two.")
     own_rows = rows // landscape.devices
     parts = own_rows if microbatches is None else microbatches
-    _, grads, noise = landscape.compiled(landscape.value_and_grad(parts, noise=True))()
+    _, grads, noise = landscape.compiled(_measure, parts)()
     if microbatches is None and not checks.is_traced(noise.signal):
         _refuse_mixed_examples(landscape, own_rows, grads, noise)
     return noise
+
+
+def _measure(loss: Loss, parts: int, weights: Weights, batch: PyTree) -> Any:
+    return loss.value_and_grad(parts, noise=True)(weights, batch)
+
+
+def _gap(loss: Loss, parts: int, weights: Weights, batch: PyTree, grads: Weights) -> jax.Array:
+    return global_norm(
+        jax.tree.map(jnp.subtract, loss.value_and_grad(parts)(weights, batch)[1], grads)
+    )
 
 
 def _refuse_mixed_examples(
@@ -63,12 +75,7 @@ def _refuse_mixed_examples(
 ) -> None:
     """Unless the loss mixes examples, taking them a few at a time gives the same gradient."""
     few = next((few for few in range(2, 9) if rows % few == 0), 1)
-    measure = landscape.value_and_grad(rows // few)
-
-    @landscape.compiled
-    def gap(weights: Weights, batch: PyTree, grads: Weights) -> jax.Array:
-        return global_norm(jax.tree.map(jnp.subtract, measure(weights, batch)[1], grads))
-
+    gap = landscape.compiled(_gap, rows // few)
     size = abs(noise.signal) + noise.variance / noise.batch_size
     checks.require(
         not gap(grads) ** 2 > 0.01 * size,

@@ -1,7 +1,9 @@
 """The loss on one batch, as a function of the weights alone: what the probes share."""
 
 import contextlib
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -9,17 +11,68 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradtx.base import PyTree, checks
-from gradtx.base.dtypes import widen, widen_tree
+from gradtx.base.dtypes import is_trainable, widen, widen_tree
 from gradtx.data import batch_size_of
 from gradtx.precision.loss_scaling import uses_float16
 from gradtx.sharding.hosts import put
 from gradtx.sharding.mesh import data_axes, size_of
 from gradtx.train.feeder import Feeder
 from gradtx.train.parameters import refuse_model_state, refuse_settings
-from gradtx.train.trained import trained_leaves, with_trained_leaves
+from gradtx.train.trained import trained_leaves
 from gradtx.train.value_and_grad import value_and_grad
+from gradtx.tree.shards import MeshAxes
 
 Weights = list[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """The user's loss, as a function of the weights. `others` has None where those belong."""
+
+    caller: str
+    loss_fn: Callable[..., Any]
+    weight_fn: Callable[[PyTree], Any] | None
+    axes: MeshAxes
+    structure: Any
+    others: tuple[Any, ...]
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a trace stays right. Unless it is jitted, a function may read what changes."""
+        functions = [f for f in (self.loss_fn, self.weight_fn) if f is not None]
+        is_jitted = all(isinstance(f, jax.stages.Wrapped) for f in functions)
+        return is_jitted and all(leaf is None for leaf in self.others)
+
+    def __call__(self, weights: Weights, batch: PyTree) -> jax.Array:
+        def loss_of(weights: Weights) -> jax.Array:
+            given = iter(weights)
+            leaves = [next(given) if leaf is None else leaf for leaf in self.others]
+            loss = self.loss_fn(jax.tree.unflatten(self.structure, leaves), wide_batch)
+            if isinstance(loss, tuple):
+                raise TypeError(f"{self.caller}: loss_fn must return the loss alone, not a tuple.")
+            return loss
+
+        wide_batch = widen_tree(batch)
+        if uses_float16(loss_of, weights):
+            raise ValueError(
+                f"{self.caller}: the loss computes in float16, where small derivatives round to 0. "
+                "Pass the same model with dtype=float32."
+            )
+        return loss_of(weights)
+
+    def value_and_grad(self, microbatches: int, **options: Any) -> Callable[..., Any]:
+        """`gradtx.value_and_grad` of the loss, as a function of the weights and the batch."""
+        options["span_devices"] = None if self.axes else True
+        loss_fn = functools.partial(self)  # which can be hashed, whatever the leaves are
+        return value_and_grad(loss_fn, self.axes, microbatches, self.weight_fn, **options)
+
+
+def _program(function: Callable[..., Any], *given: Any) -> Callable[..., Any]:
+    # Second differences are lost in TF32 or bfloat16, the defaults on a GPU and a TPU.
+    return jax.jit(jax.default_matmul_precision("highest")(functools.partial(function, *given)))
+
+
+_kept_program = functools.lru_cache(16)(_program)
 
 
 class Landscape:
@@ -38,8 +91,10 @@ class Landscape:
         refuse_settings(self._name, params)
         refuse_model_state(self._name, params, "bind it in loss_fn")
         batch_size_of(self._name, batch)
-        self._loss_fn, self._params, self._weight_fn = loss_fn, params, weight_fn
         self._axes = () if mesh is None else data_axes(mesh, axis_name)
+        leaves, structure = jax.tree.flatten(params)
+        others = tuple(None if is_trainable(leaf) else leaf for leaf in leaves)
+        self._loss = Loss(self._name, loss_fn, weight_fn, self._axes, structure, others)
         self.devices = 1 if mesh is None else size_of(self._axes, mesh.shape)
         self._mesh = _mesh_under(params) if mesh is None else mesh
         self.weights = self.weights_of(params)
@@ -49,21 +104,6 @@ class Landscape:
             if mesh is None
             else Feeder(self._name, mesh, self._axes).batch(batch, 1)
         )
-
-    def _loss(self, weights: Weights, batch: PyTree) -> jax.Array:
-        def loss_of(weights: Weights) -> jax.Array:
-            loss = self._loss_fn(with_trained_leaves(self._params, weights), wide_batch)
-            if isinstance(loss, tuple):
-                raise TypeError(f"{self._name}: loss_fn must return the loss alone, not a tuple.")
-            return loss
-
-        wide_batch = widen_tree(batch)
-        if uses_float16(loss_of, weights):
-            raise ValueError(
-                f"{self._name}: the loss computes in float16, where small derivatives round to 0. "
-                "Pass the same model with dtype=float32."
-            )
-        return loss_of(weights)
 
     def weights_of(self, params: PyTree) -> Weights:
         """The trained leaves of `params`, on the mesh if there is one."""
@@ -76,15 +116,10 @@ class Landscape:
     def _is_on_mesh(self, array: jax.Array) -> bool:
         return getattr(array.sharding, "mesh", None) == self._mesh
 
-    def value_and_grad(self, microbatches: int, **options: Any) -> Callable[..., Any]:
-        """`gradtx.value_and_grad` of the loss, as a function of the weights and the batch."""
-        options["span_devices"] = None if self._axes else True
-        return value_and_grad(self._loss, self._axes, microbatches, self._weight_fn, **options)
-
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function(weights, batch, ...)` under `jit`, with its first two arguments filled in."""
-        # Second differences are lost in TF32 or bfloat16, the defaults on a GPU and a TPU.
-        jitted = jax.jit(jax.default_matmul_precision("highest")(function))
+    def compiled(self, function: Callable[..., Any], *settings: Hashable) -> Callable[..., Any]:
+        """`function(loss, *settings, weights, batch, ...)` under `jit`, as one of the rest."""
+        build = _kept_program if self._loss.is_fixed else _program
+        jitted = build(function, self._loss, *settings)
 
         def call(*arguments: Any) -> Any:
             with contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh):

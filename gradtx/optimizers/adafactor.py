@@ -98,6 +98,8 @@ def adafactor(
     `v` is a moving average of `g² + ε` whose decay at step `t` is `1 − t⁻ᶜ`. For a large matrix
     only its row means `r` and column means `s` are kept, and `v = rs / mean(r)`.
 
+    Paper: [Shazeer and Stern, 2018](https://arxiv.org/abs/1804.04235).
+
     Args:
         learning_rate: `η`, or a schedule for it. None means 1.
         min_dim_size_to_factor: A leaf is factored if its two longest axes are at least this long.

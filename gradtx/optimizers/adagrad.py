@@ -33,6 +33,8 @@ def scale_by_rss(
 ) -> Transform:
     """`G ← G + g²`, and the update is `g / √(G + ε)`.
 
+    Paper: [Duchi et al., 2011](https://jmlr.org/papers/v12/duchi11a.html).
+
     Args:
         initial_accumulator_value: Where `G` starts.
         eps: `ε`.
@@ -61,6 +63,8 @@ def adagrad(
     """Adagrad: `G ← G + g²`, `w ← w − ηg / √(G + ε)`.
 
     PyTorch's is `adagrad(η, 0.0, 1e-10, eps_in_sqrt=False)`. See `scale_by_rss` for the arguments.
+
+    Paper: [Duchi et al., 2011](https://jmlr.org/papers/v12/duchi11a.html).
 
     Examples:
         >>> tx = gradtx.adagrad(0.5, initial_accumulator_value=0.0)

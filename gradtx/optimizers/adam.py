@@ -80,6 +80,8 @@ def scale_by_adam(
 
     Here `m̂ = m / (1 − β₁ᵗ)` and `v̂ = v / (1 − β₂ᵗ)`.
 
+    Paper: [Kingma and Ba, 2014](https://arxiv.org/abs/1412.6980).
+
     Args:
         b1: `β₁`.
         b2: `β₂`.
@@ -123,6 +125,8 @@ def adam(
 ) -> Transform:
     """Adam: `w ← w − η·m̂ / (√v̂ + ε)`. See `scale_by_adam` for the moments and the arguments.
 
+    Paper: [Kingma and Ba, 2014](https://arxiv.org/abs/1412.6980).
+
     Examples:
         >>> tx = gradtx.adam(0.5)
         >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 4)
@@ -154,6 +158,8 @@ def adamw(
 
     `mask`, `exclude`, `stacked` and `axes` choose what decays, as in `add_decayed_weights`.
     See `scale_by_adam` for the rest.
+
+    Paper: [Loshchilov and Hutter, 2019](https://arxiv.org/abs/1711.05101).
 
     Examples:
         >>> tx = gradtx.adamw(0.5, weight_decay=0.1)

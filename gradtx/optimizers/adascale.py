@@ -68,6 +68,8 @@ def scale_by_adascale(
     one step at this batch `B` is worth. It needs the noise, as `track_noise` does. `metrics`
     reports `gain`, and `τ` as `base_steps`: train until that reaches the schedule's end.
 
+    Paper: [Johnson et al., 2020](https://arxiv.org/abs/2007.05105).
+
     Args:
         learning_rate: `η`, or its schedule, as tuned for the base batch.
         base_batch: `B₀`, in examples.
@@ -96,6 +98,8 @@ def adascale(
     """AdaScale: `sgd` as tuned for `base_batch`, sped up by what a larger batch is really worth.
 
     See `scale_by_adascale` for the gain, and `sgd` for the momentum.
+
+    Paper: [Johnson et al., 2020](https://arxiv.org/abs/2007.05105).
 
     Examples:
         >>> loss_fn = lambda w, x: jnp.mean((w - x) ** 2)

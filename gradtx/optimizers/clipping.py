@@ -71,6 +71,8 @@ def clip_by_global_norm(max_norm: checks.Limit) -> Transform:
 
     The norm before clipping is kept for `metrics`. With `max_norm=float("inf")` that is all.
 
+    Paper: [Pascanu et al., 2012](https://arxiv.org/abs/1211.5063).
+
     Examples:
         >>> tx = gradtx.clip_by_global_norm(2.5)
         >>> updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))

@@ -106,6 +106,8 @@ def track_noise(decay: checks.Decay = 0.95) -> Transform:
     signal are averaged apart and then divided, because one step's signal can be negative.
     `metrics` reports `noise_scale`, `grad_variance` and `grad_signal`.
 
+    Paper: [McCandlish et al., 2018](https://arxiv.org/abs/1812.06162).
+
     Args:
         decay: The decay of the moving averages.
 

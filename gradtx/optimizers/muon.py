@@ -101,6 +101,9 @@ def muon(
 
     `m̂` is Adam's first moment. See `orthogonalise` for the arguments that are not listed here.
 
+    Sources: [Jordan et al., 2024](https://kellerjordan.github.io/posts/muon/) and
+    [Liu et al., 2025](https://arxiv.org/abs/2502.16982).
+
     Args:
         learning_rate: `η`, or a schedule for it.
         beta: The decay of the matrices' momentum.

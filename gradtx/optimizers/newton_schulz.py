@@ -158,6 +158,9 @@ def orthogonalise(
     An oblong matrix takes the same steps on `A` alone, which is cheaper. The matrices are those of
     `per_matrix`, and an ambiguous leaf is refused.
 
+    Sources: [Jordan et al., 2024](https://kellerjordan.github.io/posts/muon/) and
+    [Liu et al., 2025](https://arxiv.org/abs/2502.16982).
+
     Args:
         ns_coeffs: `(a, b, c)`, or one such row for each step, or "standard" or "dion".
         ns_steps: The number of steps.

@@ -62,6 +62,8 @@ def scale_by_rms(
 ) -> Transform:
     """`v ← βv + (1 − β)g²`, and the update is `g / √(v + ε)`.
 
+    Paper: [Graves, 2013, for the centered form](https://arxiv.org/abs/1308.0850).
+
     Args:
         decay: `β`.
         eps: `ε`.
@@ -113,6 +115,8 @@ def rmsprop(
 
     `momentum` and `nesterov` add a `trace` after the learning rate. See `scale_by_rms` for the
     rest.
+
+    Paper: [Graves, 2013, for the centered form](https://arxiv.org/abs/1308.0850).
 
     Examples:
         >>> tx = gradtx.rmsprop(0.5, decay=0.75)

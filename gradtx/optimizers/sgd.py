@@ -56,6 +56,8 @@ def trace(
 ) -> Transform:
     """Heavy-ball momentum: `b ← βb + g`, and the update is `b`.
 
+    Paper: [Sutskever et al., 2013](https://proceedings.mlr.press/v28/sutskever13.pdf).
+
     Args:
         decay: `β`.
         nesterov: Whether the update is `g + βb` instead.
@@ -146,6 +148,8 @@ def sgd(
 ) -> Transform:
     """Stochastic gradient descent: `d = g + λw`, `b ← βb + d`, `w ← w − ηb`.
 
+    Paper: [Sutskever et al., 2013](https://proceedings.mlr.press/v28/sutskever13.pdf).
+
     Args:
         learning_rate: `η`, or a schedule for it.
         momentum: `β`. With None there is no buffer, and `w ← w − ηd`.
@@ -230,6 +234,8 @@ def nesterov(learning_rate: checks.Rate, momentum: checks.Fraction = 0.9) -> Tra
 
     The parameters are the look-ahead point `w − βv`, so take gradients at them as usual, and read
     `w` with `nesterov_weights`. This equals `sgd(nesterov=True)` until the learning rate changes.
+
+    Paper: [Sutskever et al., 2013](https://proceedings.mlr.press/v28/sutskever13.pdf).
 
     Args:
         learning_rate: `η`, or a schedule for it.

@@ -103,6 +103,9 @@ def scale_by_shampoo(
     of `(PG)ᵀ(PG)`, each with the last step's root. Then `P = (L + ε·mean(diag L))^−½`, and `Q`
     likewise from `R`. The spectral norm of the result is about `√max(1, outputs/inputs)` at most.
 
+    Sources: [Gupta et al., 2018](https://arxiv.org/abs/1802.09568) and
+    [Lin et al., 2025](https://arxiv.org/abs/2509.03378).
+
     Args:
         b1: The decay of the momentum.
         b2: The decay of `L` and `R`.
@@ -163,6 +166,9 @@ def shampoo(
     """Shampoo: `W ← W − η(P m̂ Q + λW)` for matrices and kernels, and AdamW for the rest.
 
     `η` has the units of `muon`'s. See `scale_by_shampoo` for the arguments that are not listed.
+
+    Sources: [Gupta et al., 2018](https://arxiv.org/abs/1802.09568) and
+    [Lin et al., 2025](https://arxiv.org/abs/2509.03378).
 
     Args:
         learning_rate: `η`, or a schedule for it.

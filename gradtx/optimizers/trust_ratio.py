@@ -67,6 +67,8 @@ def scale_by_trust_ratio(
 ) -> Transform:
     """Multiply each layer's update `u` by `c‖w‖ / (‖u‖ + ε)`, or by 1 if either norm is 0.
 
+    Paper: [You et al., 2017](https://arxiv.org/abs/1708.03888).
+
     Args:
         min_norm: A floor for both norms.
         trust_coefficient: `c`.
@@ -138,6 +140,8 @@ def lars(
     record_ratios: bool = False,
 ) -> Transform:
     """LARS: `u = g + λw`, `v ← βv + η·c‖w‖ / (D + ε)·u`, `w ← w − v`, layer by layer.
+
+    Paper: [You et al., 2017](https://arxiv.org/abs/1708.03888).
 
     Args:
         learning_rate: `η`, or a schedule for it.
@@ -212,6 +216,8 @@ def lamb(
     """LAMB: `u = m̂ / (√v̂ + ε) + λw`, `w ← w − η·‖w‖/‖u‖·u`, layer by layer.
 
     Unless the ratio is bounded, each layer moves by exactly `η` times its own norm.
+
+    Paper: [You et al., 2020](https://arxiv.org/abs/1904.00962).
 
     Args:
         learning_rate: `η`, or a schedule for it.

@@ -28,6 +28,8 @@ def add_decayed_weights(
 ) -> Transform:
     """Add `λw` to the update.
 
+    Paper: [Loshchilov and Hutter, 2019](https://arxiv.org/abs/1711.05101).
+
     Args:
         weight_decay: `λ`, or a schedule for it.
         mask: The leaves to decay; by default all.

@@ -185,6 +185,8 @@ def keep_master_weights() -> Transform:
     Optax's chain, or follows a wrapper such as `accumulate` that holds it, is refused.
     Float32 and frozen leaves have no copy and cost nothing.
 
+    Paper: [Micikevicius et al., 2017](https://arxiv.org/abs/1710.03740).
+
     Examples:
         >>> tx = gradtx.chain(gradtx.scale(-0.001), gradtx.keep_master_weights())
         >>> w = jnp.ones((), jnp.bfloat16)

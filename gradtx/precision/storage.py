@@ -116,6 +116,8 @@ def narrow_moments(tx: AnyTransform, bits: Literal[16, 8] = 16) -> Transform:
     at random it is right on average. The draws do not depend on the mesh. `accumulate`'s sums,
     Shampoo's factors and moments that were given a dtype keep theirs.
 
+    Paper: [Dettmers et al., 2022, for quantising in blocks](https://arxiv.org/abs/2110.02861).
+
     Args:
         tx: A gradtx optimizer, or a chain of gradtx transforms.
         bits: With 16, moments are bfloat16. With 8, they are quantised in groups of 32, and a

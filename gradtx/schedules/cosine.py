@@ -28,6 +28,8 @@ def cosine_decay_schedule(
 ) -> Schedule:
     """`init·(α + (1 − α)·((1 + cos πx)/2)^exponent)`, as `x` goes from 0 to 1 in `decay_steps`.
 
+    Paper: [Loshchilov and Hutter, 2017](https://arxiv.org/abs/1608.03983).
+
     Examples:
         >>> round(float(gradtx.cosine_decay_schedule(1.0, decay_steps=100)(50)), 6)
         0.5

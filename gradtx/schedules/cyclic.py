@@ -43,6 +43,8 @@ def cyclic_schedule(
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
     """Cosine decay with restarts: one `warmup_cosine_decay_schedule` for each dict of arguments.
 
+    Paper: [Loshchilov and Hutter, 2017](https://arxiv.org/abs/1608.03983).
+
     Examples:
         >>> cycle = dict(init_value=0.0, peak_value=1.0, warmup_steps=0, decay_steps=10)
         >>> [round(float(gradtx.sgdr_schedule([cycle, cycle])(t)), 6) for t in (0, 5, 10)]
@@ -64,6 +66,8 @@ def cosine_onecycle_schedule(
     final_div_factor: checks.Positive = 1e4,
 ) -> Schedule:
     """One cosine rise and one cosine fall.
+
+    Paper: [Smith and Topin, 2017](https://arxiv.org/abs/1708.07120).
 
     Args:
         transition_steps: The length of both together.

@@ -87,6 +87,8 @@ def shard_optimizer(
     returns whole updates. Trust ratios and global clipping use the norms of whole leaves. A leaf
     with no dimension that divides stays whole on every device. `state_specs` describes the state.
 
+    Paper: [Rajbhandari et al., 2019](https://arxiv.org/abs/1910.02054).
+
     Args:
         tx: The transform.
         axis_name: The mapped axis.

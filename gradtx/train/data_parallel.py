@@ -336,6 +336,9 @@ def data_parallel(
 ) -> DataParallel:
     """Train on all devices, with the result of one device on the whole batch.
 
+    Sources: [Rajbhandari et al., 2019, for ZeRO](https://arxiv.org/abs/1910.02054) and
+    [Foret et al., 2021, for SAM](https://arxiv.org/abs/2010.01412).
+
     Args:
         loss_fn: `loss_fn(params, batch)` returns the loss of the whole batch, which it sees as
             global arrays. With a model state or `has_aux` it returns a tuple: the loss, the state,

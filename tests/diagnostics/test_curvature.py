@@ -162,3 +162,23 @@ def test_sam_moves_the_model_state_once_and_copes_with_zero_and_bad_gradients():
     start = jnp.ones(2, jnp.bfloat16)
     state, _ = tokens.run(dp, start, [0 * ONES, np.nan * ONES], model_state=0.0)
     assert_equal((state.params, state.model_state, state.skips.skipped), (start, 1, 1))
+
+
+def test_a_jitted_loss_is_compiled_once_and_a_plain_one_sees_what_has_changed():
+    curvature, compiled = [2.0], []
+
+    def loss_fn(w, x):
+        return curvature[0] * jnp.mean(x) * w**2 / 2
+
+    def note(event, seconds, **details):
+        compiled.append(event)
+
+    jitted, batch = jax.jit(loss_fn), np.ones(4, np.float32)
+    assert [round(gradtx.sharpness(f, 1.0, batch)) for f in (loss_fn, jitted)] == [2, 2]
+    curvature[0] = 5.0
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        assert round(gradtx.sharpness(jitted, 3.0, 2 * batch)) == 4 and not compiled
+        assert round(gradtx.sharpness(loss_fn, 1.0, batch)) == 5 and compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
