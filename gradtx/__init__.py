@@ -24,6 +24,7 @@ from gradtx.optimizers.adam import adam, adamw, scale_by_adam
 from gradtx.optimizers.adascale import adascale, scale_by_adascale
 from gradtx.optimizers.clipping import clip, clip_by_global_norm
 from gradtx.optimizers.gradient_noise import GradientNoise, track_noise
+from gradtx.optimizers.layer_factors import scale_by_layer
 from gradtx.optimizers.learning_rate import scale, scale_by_learning_rate, scale_by_schedule
 from gradtx.optimizers.matrix_rule import Blocks, per_matrix
 from gradtx.optimizers.metrics import metrics
@@ -150,6 +151,7 @@ __all__ = [
     "scale",
     "scale_by_adam",
     "scale_by_adascale",
+    "scale_by_layer",
     "scale_by_learning_rate",
     "scale_by_rms",
     "scale_by_rss",

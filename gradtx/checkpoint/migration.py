@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import optax
 
 from gradtx.base import PyTree, checks
-from gradtx.base.dtypes import is_array, is_key, is_trainable, widen
+from gradtx.base.dtypes import is_array, is_trainable, widen
 from gradtx.checkpoint.conversion import master_like, moment_like
 from gradtx.checkpoint.optax_states import as_accumulate, as_factored, foreign_declaration
 from gradtx.combinators.accumulation import AccumulateState
 from gradtx.engine.state import Role, declaration_of, instances
 from gradtx.engine.storage import MomentTree, elements
 from gradtx.optimizers.sgd import MOMENTUM
+from gradtx.precision.averaging import restarted_at
 from gradtx.precision.master_weights import MASTER_WEIGHTS, MasterWeightsState
+from gradtx.sharding.hosts import put
 from gradtx.train.state import TrainState
 from gradtx.tree import FlatTree, Keys
 from gradtx.tree.paths import unbox
@@ -184,16 +186,17 @@ def _with_run_of(new: TrainState, old: TrainState) -> TrainState:
         "the runs' parameters differ in paths, shapes or dtypes. Adopt only opt_state.",
     )
 
-    def copy(template: Any, value: Any) -> Any:
-        return jnp.copy(value) if is_key(value) else moment_like(template, value)
+    def replicated(leaf: Any) -> jax.Array:
+        return put(jnp.copy(leaf), new.step.sharding)
 
     def master(keys: Keys, template: jax.Array) -> jax.Array:
         # A parameter that was frozen until now is its own master weight.
         param, own = params.get(keys), masters.get(keys)
         return master_like(template, widen(param) if own is None else own, param)
 
-    rest = [state._replace(opt_state=None, master=None) for state in (new, old)]
-    return jax.tree.map(copy, *rest)._replace(
+    rest = jax.tree.map(replicated, old._replace(params=None, opt_state=None, master=None))
+    return rest._replace(
+        params=jax.tree.map(moment_like, new.params, old.params),
         opt_state=new.opt_state,
         master=fresh.replace({keys: master(keys, x) for keys, x in fresh.arrays().items()}),
     )
@@ -233,9 +236,9 @@ def adopt_state(
         0.75
     """
     if isinstance(new_state, TrainState) and isinstance(old_state, TrainState):
-        given = new_state.opt_state, old_state.opt_state
-        opt_state = adopt_state(*given, drop=drop, step=step, examples=examples)
-        return _with_run_of(new_state._replace(opt_state=opt_state), old_state)
+        run = _with_run_of(new_state, old_state)
+        given = restarted_at(run.opt_state, run.params), old_state.opt_state
+        return run._replace(opt_state=adopt_state(*given, drop=drop, step=step, examples=examples))
     globs = [drop] if isinstance(drop, str) else list(drop)
     if instances(new_state, AccumulateState):
         old_state = _converted(old_state, new_state, optax.MultiStepsState, as_accumulate)

@@ -10,7 +10,6 @@ from gradtx.base import AnyTransform, PyTree, Transform, checks
 from gradtx.base.dtypes import widen
 from gradtx.combinators.bad_steps import SkipState, no_skips, skip_nonfinite
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
-from gradtx.engine.state import instances
 from gradtx.precision.loss_scaling import LossScaleState, LossScaling
 from gradtx.tree.paths import unbox
 
@@ -69,7 +68,7 @@ def with_loss_scaling(tx: AnyTransform, loss_scaling: LossScaling = LossScaling(
     """Take gradients of `scale_loss`: unscale them, skip the step if they overflowed, and adapt.
 
     Use it for float16 in a loop of your own, as you would PyTorch's `GradScaler`. Wrap the whole
-    optimizer, with its clipping. `metrics` reports `loss_scale` and `skipped`.
+    optimizer, with its clipping and accumulation. `metrics` reports `loss_scale` and `skipped`.
 
     Paper: [Micikevicius et al., 2017](https://arxiv.org/abs/1710.03740).
 
@@ -99,9 +98,10 @@ def scale_loss(loss: Any, opt_state: PyTree) -> jax.Array:
         >>> float(gradtx.scale_loss(1.0, state))
         32768.0
     """
-    states = list(instances(opt_state, LossScalingState).values())
+    # Any transform outside it would see the scaled gradient, or keep an overflow from it.
     checks.require(
-        len(states) == 1, f"opt_state must hold one with_loss_scaling, not {len(states)}."
+        isinstance(opt_state, LossScalingState),
+        "opt_state must be that of with_loss_scaling, which goes around the whole optimizer.",
     )
     loss = widen(loss)
-    return loss * jnp.asarray(unbox(states[0].loss_scale), loss.dtype)
+    return loss * jnp.asarray(unbox(opt_state.loss_scale), loss.dtype)

@@ -128,6 +128,11 @@ def _run(step: LeafStep, totals: Sequence[jax.Array], scales: Sequence[Moments])
                 k: in_precision_of(v, dtype) for k, v in (call.scalars | call.arrays).items()
             }
             update, new = call.rule(update, leaf, **arguments)
+            if jnp.shape(update) != stored.shape:
+                raise TypeError(
+                    f"per_leaf: the rule turned an update of shape {stored.shape} into one of "
+                    f"{jnp.shape(update)}. It may be given a shard, so pass arrays as constants."
+                )
             results.append(_stored(call, old, new, place, own_scales))
             if call.record is not None:
                 results[-1][call.record] = leaf._per_layer(new[call.record]).astype(jnp.float32)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.base import PyTree, Scalar, Transform, checks
 from gradtx.base.numerics import (
     above_zero,
     abs_square,
@@ -146,7 +146,7 @@ def adamw(
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
     mu_dtype: Any = None,
-    weight_decay: ScalarOrSchedule = 1e-4,
+    weight_decay: checks.Rate = 1e-4,
     mask: Choice = None,
     *,
     nesterov: bool = False,

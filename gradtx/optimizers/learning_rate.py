@@ -22,10 +22,16 @@ class ConstantRateState(NamedTuple):
     last_rate: jax.Array
 
 
-@declare_state("schedule", count="step", last_rate="learning_rate")
-class ScheduledRateState(NamedTuple):
+class _CountAndRate(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     last_rate: jax.Array
+
+
+@declare_state("schedule", count="step", last_rate="learning_rate")
+class ScheduledRateState(_CountAndRate, ScaleByScheduleState):  # type: ignore[misc]
+    """Optax's users find a schedule's place with `isinstance(state, ScaleByScheduleState)`."""
+
+    __slots__ = ()
 
 
 def multiply(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:

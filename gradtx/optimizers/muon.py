@@ -79,7 +79,7 @@ def muon(
     ns_steps: int = 5,
     beta: checks.Decay = 0.95,
     eps: Scalar = 1e-8,
-    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay: checks.Rate = 0.0,
     weight_decay_mask: Choice = None,
     mu_dtype: checks.StorageDtype = None,
     *,

@@ -1,11 +1,13 @@
 """RMSProp."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree, Scalar, Transform, checks
+from gradtx.base.dtypes import is_low_precision
 from gradtx.base.numerics import (
     above_zero,
     abs_square,
@@ -16,6 +18,7 @@ from gradtx.base.numerics import (
 )
 from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
+from gradtx.engine.storage import Storage
 from gradtx.optimizers.learning_rate import scale_by_learning_rate
 from gradtx.optimizers.sgd import optional_momentum
 
@@ -37,6 +40,7 @@ def _rmsprop(
     mu: jax.Array | None = None,
     decay: Scalar,
     debias: Scalar = 1,
+    resolution: float = 0,
     eps: Scalar,
     eps_in_sqrt: bool,
 ) -> tuple[jax.Array, Moments]:
@@ -44,8 +48,9 @@ def _rmsprop(
     spread = debias * moments["nu"]
     if mu is not None:
         moments["mu"] = decay * mu + (1 - decay) * g
-        # Under a steady gradient, rounding can take this difference below zero.
-        spread = jnp.maximum(spread - abs_square(debias * moments["mu"]), 0)
+        # Under a steady gradient, this difference is all rounding error, and may be negative.
+        least = resolution * spread if resolution else 0
+        spread = jnp.maximum(spread - abs_square(debias * moments["mu"]), least)
     root = safe_sqrt(spread + eps) if eps_in_sqrt else safe_sqrt(spread) + eps
     return g / root, moments
 
@@ -79,6 +84,8 @@ def scale_by_rms(
     """
 
     def init(leaves: Scope) -> ScaleByRmsState:
+        if centered and leaves.storage.has_scales:  # 8 bits cannot resolve their difference
+            leaves = dataclasses.replace(leaves, storage=Storage())
         return ScaleByRmsState(
             count=zero_count() if bias_correction else None,
             mu=leaves.full(0) if centered else None,
@@ -86,10 +93,12 @@ def scale_by_rms(
         )
 
     def begin(state: ScaleByRmsState) -> tuple[ScaleByRmsState, dict[str, Any]]:
+        is_coarse = centered and any(map(is_low_precision, jax.tree.leaves(state.nu)))
+        options = {"resolution": 2**-7} if is_coarse else {}
         if not bias_correction:
-            return state, {}
+            return state, options
         count = increment(state.count)
-        return state._replace(count=count), {"debias": debias_factor(decay, count)}
+        return state._replace(count=count), options | {"debias": debias_factor(decay, count)}
 
     return per_leaf(
         _rmsprop,

@@ -6,11 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
-from gradtx.base.dtypes import as_float, widen
+from gradtx.base import PyTree, Scalar, Transform, checks
+from gradtx.base.dtypes import as_float, is_array, is_trainable, widen
 from gradtx.base.numerics import debias_factor, increment, zero_count
 from gradtx.combinators.chain import optimizer
-from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
+from gradtx.engine import (
+    Flow,
+    Leaf,
+    Moments,
+    Pending,
+    Scope,
+    Wrapper,
+    as_stage,
+    as_transform,
+    declare_state,
+    per_leaf,
+)
 from gradtx.engine.state import instances
 from gradtx.engine.storage import MomentTree
 from gradtx.optimizers.learning_rate import identity, scale_by_learning_rate
@@ -95,6 +106,26 @@ def _moving_average(
     return debias * ema, {"ema": ema}
 
 
+class _KeepingIntegers(Wrapper):
+    """By itself, `ema` is often given the weights, whose integer leaves must not become zeros."""
+
+    def init(self, scope: Scope) -> Any:
+        return self.inner.init(scope)
+
+    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        return self.inner.run(flow, scope, state)
+
+    def update(self, flow: Flow, state: Any) -> tuple[PyTree, Any]:
+        averages, state = super().update(flow, state)
+        given = flow.tree.arrays() if flow.param_tree is None else {}
+        kept = {
+            k: x
+            for k, x in given.items()
+            if is_array(x) and not is_trainable(x) and jnp.result_type(x) != jax.dtypes.float0
+        }
+        return FlatTree(averages).replace(kept), state
+
+
 @checks.checked
 def ema(
     decay: checks.Decay, debias: bool = True, accumulator_dtype: checks.StorageDtype = None
@@ -111,7 +142,8 @@ def ema(
         >>> float(tx.update(1.0, tx.init(0.0))[0])
         0.25
     """
-    return ema_from(lambda leaves: leaves.full(0, accumulator_dtype), decay, debias)
+    average = ema_from(lambda leaves: leaves.full(0, accumulator_dtype), decay, debias)
+    return as_transform(_KeepingIntegers(as_stage("tx", average)))
 
 
 def ema_from(first: Callable[[Scope], PyTree], decay: Scalar, debias: bool) -> Transform:
@@ -141,7 +173,7 @@ def sgd(
     accumulator_dtype: Any = None,
     *,
     dampening: checks.Fraction | None = None,
-    weight_decay: ScalarOrSchedule | None = None,
+    weight_decay: checks.Rate | None = None,
     exclude: Choice = None,
     stacked: Choice = None,
     axes: AxesByGlob = None,

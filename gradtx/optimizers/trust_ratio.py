@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.base import Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.base import Scalar, Transform, checks
 from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, declare_state, per_leaf
 from gradtx.optimizers.adam import scale_by_adam
@@ -123,7 +123,7 @@ def scale_by_trust_ratio(
 @checks.checked
 def lars(
     learning_rate: checks.Rate,
-    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay: checks.Rate = 0.0,
     weight_decay_mask: Choice = True,
     trust_coefficient: Scalar = 0.001,
     eps: Scalar = 0.0,
@@ -202,7 +202,7 @@ def lamb(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-6,
     eps_root: Scalar = 0.0,
-    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay: checks.Rate = 0.0,
     mask: Choice = None,
     *,
     exclude: Choice = None,

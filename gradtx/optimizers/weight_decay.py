@@ -19,7 +19,7 @@ def decay(g: jax.Array, leaf: Leaf, *, weight_decay: Scalar) -> tuple[jax.Array,
 
 @checks.checked
 def add_decayed_weights(
-    weight_decay: checks.Rate = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
     mask: Choice = None,
     *,
     exclude: Choice = None,
@@ -31,7 +31,7 @@ def add_decayed_weights(
     Paper: [Loshchilov and Hutter, 2019](https://arxiv.org/abs/1711.05101).
 
     Args:
-        weight_decay: `λ`, or a schedule for it.
+        weight_decay: `λ`, or a schedule for it. After the learning rate, it is negative.
         mask: The leaves to decay; by default all.
         exclude: Leaves not to decay, whatever `mask` says.
         stacked: The leaves whose leading axis counts layers, for `gradtx.vectors`.
@@ -44,6 +44,8 @@ def add_decayed_weights(
         >>> float(updates["bias"]), float(updates["kernel"])
         (1.0, 3.0)
     """
+    if not callable(weight_decay):
+        weight_decay = checks.broadcast("weight_decay", weight_decay, checks.finite)
     return per_leaf(
         decay,
         **counting(weight_decay, "weight_decay"),

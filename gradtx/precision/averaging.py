@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradtx.base import AnyTransform, PyTree, Scalar, Transform, checks
 from gradtx.base.dtypes import as_float, is_trainable
-from gradtx.base.extras import is_optax_probe
+from gradtx.base.extras import is_instance, is_optax_probe
 from gradtx.base.numerics import debias_factor, increment, zero_count
 from gradtx.engine import (
     Flow,
@@ -27,6 +27,7 @@ from gradtx.engine.state import instances
 from gradtx.precision.chain_end import at_chain_end
 from gradtx.precision.optax_chain import is_followed_in_optax_chain
 from gradtx.tree import FlatTree
+from gradtx.tree.paths import is_box, unbox
 
 
 @declare_state("average_weights", average="moment", count="count", inner_state="inner")
@@ -98,11 +99,40 @@ def average_weights(tx: AnyTransform, decay: checks.Decay) -> Transform:
     return as_transform(_AverageWeights(as_stage("tx", tx), rule))
 
 
+def restarted_at(opt_state: Any, params: PyTree) -> Any:
+    """A state from `init`, with averages that start from these parameters."""
+    weights = FlatTree(params)
+
+    def restart(node: Any) -> Any:
+        if not isinstance(node, AverageWeightsState):
+            return node
+        old = FlatTree(node.average)
+        first = {
+            k: jax.device_put(jnp.array(weights.get(k), x.dtype), x.sharding)
+            for k, x in old.arrays().items()
+        }
+        return node._replace(
+            average=old.replace(first), inner_state=restarted_at(node.inner_state, params)
+        )
+
+    return jax.tree.map(restart, opt_state, is_leaf=lambda x: isinstance(x, AverageWeightsState))
+
+
+def _without_nnx_boxes(tree: PyTree) -> PyTree:
+    """`nnx.Optimizer` puts its own boxes on a state, and a model with those has no `Param`."""
+    boxes = jax.tree.leaves(tree, is_leaf=is_box)
+    return unbox(tree) if any(is_instance(x, "flax.nnx", "Variable") for x in boxes) else tree
+
+
+def _copy(leaf: Any) -> Any:
+    return jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf
+
+
 @checks.checked
 def averaged_params(state: PyTree, params: PyTree = None) -> PyTree:
     """The parameters as `average_weights` has averaged them, in at least float32.
 
-    The arrays are the state's own, so copy them if they must outlive the next donating step.
+    They are copies, which outlive a step that donates the state.
 
     Args:
         state: An optimizer's state, or anything that holds one, such as a `TrainState`.
@@ -116,15 +146,17 @@ def averaged_params(state: PyTree, params: PyTree = None) -> PyTree:
         >>> round(float(dp.evaluate(state, [np.ones(3)], params=gradtx.averaged_params(state))), 3)
         0.81
     """
-    trees = [FlatTree(each.average) for each in instances(state, AverageWeightsState).values()]
+    is_own = isinstance(state, AverageWeightsState)
+    found = [state] if is_own else instances(state, AverageWeightsState).values()
+    trees = [FlatTree(each.average) for each in found]
     checks.require(trees, "the state has no average. Wrap the optimizer in average_weights.")
     averages = {keys: x for tree in trees for keys, x in tree.arrays().items()}
     checks.require(
         len(averages) == sum(len(tree.arrays()) for tree in trees),
-        "the state has several averages of one leaf. Pass the part that holds the one you want.",
+        "the state has several averages of one leaf. Pass the AverageWeightsState that you want.",
     )
     params = getattr(state, "params", None) if params is None else params
-    like = trees[0] if params is None else FlatTree(params)
+    like = FlatTree(_without_nnx_boxes(trees[0].tree) if params is None else params)
     if params is None:
         missing = [
             k
@@ -140,4 +172,4 @@ def averaged_params(state: PyTree, params: PyTree = None) -> PyTree:
             shapes == {keys: x.shape for keys, x in averages.items()},
             "params has other paths or shapes than the average.",
         )
-    return like.replace(averages)
+    return jax.tree.map(_copy, like.replace(averages))

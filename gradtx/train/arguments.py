@@ -9,11 +9,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from gradtx.base import PyTree, checks
-from gradtx.base.dtypes import is_array, is_key
+from gradtx.base.dtypes import is_array, is_key, typed_like
 from gradtx.combinators.scaled_loss import LossScalingState
 from gradtx.engine.state import declaration_of, find_states, instances
 from gradtx.sharding.hosts import put
 from gradtx.train.parameters import refuse_model_state, refuse_objects, refuse_settings
+from gradtx.tree import FlatTree
 
 
 def shape_of(leaf: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
@@ -28,6 +29,17 @@ def checked_model(params: PyTree, model_state: PyTree, key: Any) -> tuple[PyTree
     refuse_objects("data_parallel", {"params": params, "model_state": model_state, "key": key})
     given = params, model_state, key
     return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf), given)
+
+
+def in_place_of(params: PyTree, others: PyTree) -> PyTree:
+    """`others`, with the boxes and dtypes of `params`."""
+    refuse_objects("data_parallel", others)
+    own, given = FlatTree(params), FlatTree(others)
+    shapes = [{k: jnp.shape(x) for k, x in tree.arrays().items()} for tree in (own, given)]
+    if differing := sorted(shapes[0].items() ^ shapes[1].items()):
+        path = "/".join(differing[0][0])
+        raise ValueError(f'data_parallel: params has another "{path}" than the state, or none.')
+    return typed_like(params, own.replace(given.arrays()))
 
 
 def refuse_first_rate(opt_state: Any) -> None:
@@ -59,6 +71,11 @@ def donatable(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list
     """A state's arrays where they belong, each with a buffer of its own, as tied weights lack."""
     if checks.is_traced(*leaves):
         return list(leaves)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise TypeError(
+            "data_parallel: this state has only shapes, as restore returns them if there is no "
+            "checkpoint. Make one with init, from the parameters or a function that returns them."
+        )
     placed, seen = [], set()
     for leaf, sharding in zip(leaves, shardings, strict=True):
         if not isinstance(leaf, jax.Array) or jax.typeof(leaf).weak_type:

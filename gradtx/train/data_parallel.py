@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from gradtx.base import AnyTransform, PyTree, checks
-from gradtx.base.dtypes import typed_like, widen_tree
+from gradtx.base.dtypes import widen_tree
 from gradtx.combinators.bad_steps import SpikeFactor
 from gradtx.combinators.chain import chain
 from gradtx.data import batch_size_of, check_divides
@@ -25,6 +25,7 @@ from gradtx.train.arguments import (
     checked_keywords,
     checked_model,
     donatable,
+    in_place_of,
     refuse_first_rate,
     refuse_loss_scaling,
     shape_of,
@@ -265,12 +266,13 @@ class DataParallel:
         if eval_fn is None and (state.model_state is not None or state.key is not None):
             raise TypeError(
                 "data_parallel: evaluate needs an eval_fn, since loss_fn would run in training "
-                "mode. Pass one with dropout off and stored batch statistics."
+                "mode. Pass one with dropout off and stored batch statistics. If it needs a "
+                "random key, pass that in loss_args."
             )
         program = self._program_of(state)
         measure = self._measurer(program, eval_fn or self._training.objective.loss_fn)
         shardings = program.shardings.params, program.shardings.model_state
-        params = state.params if params is None else typed_like(state.params, params)
+        params = state.params if params is None else in_place_of(state.params, params)
         model = jax.tree.map(put, (params, state.model_state), shardings)
         keywords, _ = checked_keywords(loss_args, None, self.mesh, [])
         inputs = Inputs(model[0], model[1], loss_args=keywords)

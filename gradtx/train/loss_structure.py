@@ -81,8 +81,21 @@ def dependences(small: Any, large: Any, inputs: Sequence[Dependence]) -> list[De
             grown = [_growth(*pair) > 1 for pair in zip(eqn.invars, twin.invars, strict=True)]
             outputs = zip(eqn.outvars, map(_growth, eqn.outvars, twin.outvars), strict=True)
             found = [_result(eqn, given, grown, *output) for output in outputs]
+            if _ranks_examples(eqn, twin) and given[0].trained and not given[0].gathered:
+                cause = "ranks the examples, as a median or hard-example mining does"
+                found = [each._replace(mixed=cause) for each in found]
         known |= zip(eqn.outvars, found, strict=True)
     return list(map(read, small.outvars, large.outvars))
+
+
+def _ranks_examples(eqn: Any, twin: Any) -> bool:
+    """Integers do not count, since an MoE sorts its tokens only to group them."""
+    if eqn.primitive.name not in ("sort", "top_k", "approx_top_k"):
+        return False
+    names = "dimension", "axis", "reduction_dimension"
+    axis = next((eqn.params[name] for name in names if name in eqn.params), -1)
+    small, large = eqn.invars[0].aval, twin.invars[0].aval
+    return jnp.issubdtype(small.dtype, jnp.inexact) and small.shape[axis] != large.shape[axis]
 
 
 def _bodies(eqn: Any) -> list[Any]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import typed_like, widen
-from gradtx.data import batch_size_of, check_divides
+from gradtx.data import batch_size_of
 from gradtx.train.microbatches import from_microbatches, into_microbatches
 from gradtx.train.trained import trained_leaves, with_trained_leaves
 
@@ -24,7 +24,7 @@ def microbatched(fn: Callable[..., PyTree], microbatches: checks.Count) -> Calla
     Args:
         fn: `fn(params, batch, **keywords)` returns a tree of arrays with an entry for each example.
             A `key` is varied for each microbatch, and other keywords are passed whole.
-        microbatches: Into how many parts to cut the batch.
+        microbatches: Into how many parts to cut the batch, which need not divide.
 
     Examples:
         >>> embed = gradtx.microbatched(lambda w, x: w * x, 2)
@@ -33,8 +33,10 @@ def microbatched(fn: Callable[..., PyTree], microbatches: checks.Count) -> Calla
     """
 
     def run(params: PyTree, batch: PyTree, **keywords: Any) -> PyTree:
-        size = batch_size_of("microbatched", batch)
-        check_divides("microbatched", size, 1, microbatches)
+        examples = batch_size_of("microbatched", batch)
+        size = examples + -examples % microbatches
+        if size > examples:  # as an evaluation's last batch is; repeats are safer than zeros
+            batch = jax.tree.map(lambda x: jnp.asarray(x)[jnp.arange(size) % examples], batch)
         stored = trained_leaves(params)
         # The loop sums the gradient in the dtype of the arrays that it closes over.
         wide = [widen(leaf) for leaf in stored]
@@ -55,6 +57,7 @@ def microbatched(fn: Callable[..., PyTree], microbatches: checks.Count) -> Calla
             return outputs
 
         parts = jnp.arange(microbatches), into_microbatches(batch, microbatches)
-        return from_microbatches(jax.lax.map(on_part, parts))
+        outputs = from_microbatches(jax.lax.map(on_part, parts))
+        return jax.tree.map(lambda x: x[:examples], outputs) if size > examples else outputs
 
     return run

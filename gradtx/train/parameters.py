@@ -58,7 +58,10 @@ def refuse_objects(caller: str, tree: PyTree) -> None:
 
 def refuse_donated(caller: str, leaf: Any) -> None:
     """JAX may crash outright on an array whose buffer has been reused."""
-    if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
+    if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+        return
+    # On a CPU, a replica that NumPy has a view of is not donated with the others.
+    if leaf.is_deleted() or any(shard.data.is_deleted() for shard in leaf.addressable_shards[1:]):
         raise ValueError(
             f"{caller}: this state was already given to a step, which reused its memory. Use the "
             "state that the step returned. To keep an old one, take jax.tree.map(jnp.copy, state)."

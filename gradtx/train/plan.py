@@ -28,7 +28,7 @@ class Plan:
         capacity: The memory that JAX may use on a device, if that is known.
         replicated: By path, the large arrays of the state that every device holds whole.
         gradient_flops: The arithmetic of the matrix products and convolutions in a step's
-            gradient, with what is recomputed and the part of frozen leaves, as traced.
+            gradient, with what is recomputed.
         optimizer_flops: The same for the optimizer, with any padding and repeated work.
     """
 

@@ -16,11 +16,14 @@ from gradtx.data import batch_size_of
 from gradtx.sharding.matrices import knowing_splits
 from gradtx.sharding.placement import Placement
 from gradtx.train.batch_checks import refuse_errors, swapped_halves
+from gradtx.train.frozen import unfrozen_scope
 from gradtx.train.mesh_gradient import Layout
+from gradtx.train.objective import Objective
 from gradtx.train.outputs import Outputs
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
 from gradtx.train.trained import trained_leaves
+from gradtx.tree import FlatTree
 from gradtx.tree.programs import flops
 from gradtx.tree.shards import with_auto_axes
 
@@ -100,11 +103,24 @@ class Program:
             with self.telling_splits():
                 return flops(jax.make_jaxpr(run)(state, batch, loss_args, tx_args))
 
-        def gradient(state: TrainState, batch: PyTree, loss_args: Any, _: Any) -> Any:
-            return self.layout.means(training.objective, training.inputs(state, loss_args), batch)
+        def gradient(
+            objective: Objective, state: TrainState, batch: PyTree, loss_args: Any, _: Any
+        ) -> Any:
+            return self.layout.means(objective, training.inputs(state, loss_args), batch)
 
-        gradients = count(gradient) * (1 if training.sam_radius is None else 2)
-        return gradients, count(functools.partial(training.step, self.layout)) - gradients
+        def only_unfrozen(params: PyTree, *rest: Any, **given: Any) -> Any:
+            flat = FlatTree(params)
+            stopped = {flat.keys[i]: jax.lax.stop_gradient(flat.leaves[i]) for i in frozen}
+            return training.objective.loss_fn(flat.replace(stopped), *rest, **given)
+
+        passes = 1 if training.sam_radius is None else 2
+        traced = needed = passes * count(functools.partial(gradient, training.objective))
+        scope = unfrozen_scope(training.tx, state.params, state.opt_state, tx_args)
+        # The step traces the gradients of frozen leaves too, and the compiler drops them.
+        if frozen := set(scope.params) - set(scope.active):
+            objective = training.objective.with_loss(only_unfrozen)
+            needed = passes * count(functools.partial(gradient, objective))
+        return needed, count(functools.partial(training.step, self.layout)) - traced
 
     def check_first_batch(
         self, leaves: Sequence[Any], batch: PyTree, loss_args: Any, *rest: Any

@@ -45,5 +45,9 @@ def test_data_parallel_refuses_to_unscale_twice():
     tx = optax.chain(gradtx.with_loss_scaling(gradtx.sgd(1.0)))
     with pytest.raises(ValueError, match="Remove with_loss_scaling"):
         gradtx.data_parallel(tiny_loss, tx).init(0.0)
-    with pytest.raises(ValueError, match="must hold one with_loss_scaling"):
-        gradtx.scale_loss(1.0, gradtx.sgd(1.0).init(0.0))
+
+
+def test_it_must_be_outermost():
+    tx = gradtx.skip_nonfinite(gradtx.with_loss_scaling(gradtx.sgd(1.0)))
+    with pytest.raises(ValueError, match="goes around the whole optimizer"):
+        gradtx.scale_loss(1.0, tx.init(0.0))

@@ -94,3 +94,22 @@ def test_a_learning_rate_for_each_layer(build):
 def test_a_learning_rate_that_would_change_a_leafs_shape():
     with pytest.raises(ValueError, match=r'^adamw: .* \(4, 1, 1\) does not broadcast to "bias"'):
         first_update(gradtx.adamw(RATES), {"bias": jnp.ones((4, 2))}, {"bias": jnp.ones((4, 2))})
+
+
+def test_scale_by_layer_follows_the_declared_axis_on_shards_too():
+    shapes, factors = (
+        {"heads": (4, 4, 2, 4), "second": (4, 4), "plain": (4,)},
+        np.float32([1, 2, 3, 4]),
+    )
+    axes = {"heads": gradtx.Axes(layers=0), "second": gradtx.Axes(layers=1)}
+    tx, x = gradtx.scale_by_layer(factors, axes=axes), random_tree(0, shapes)
+    by_hand = {"heads": factors[:, None, None, None], "second": factors[None], "plain": 1}
+    assert_close(first_update(tx, x, x), jax.tree.map(jnp.multiply, x, by_hand))
+    check_transform(tx, x)
+    with pytest.raises(ValueError, match=r'^scale_by_layer: .*\(3,\), but the layers of "heads"'):
+        gradtx.scale_by_layer(factors[:3], axes=axes).init(x)
+
+
+def test_a_rule_that_changes_the_shape_is_refused():
+    with pytest.raises(TypeError, match=r"shape \(1,\) into one of \(8,\)"):
+        first_update(gradtx.per_leaf(lambda g, _: (g * jnp.ones(8), {})), jnp.ones(1), jnp.ones(1))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import gradtx
 from tests import tokens
@@ -72,7 +73,11 @@ def test_data_parallel_shards_it_and_evaluates_it(shard):
     assert own.average["mix"].sharding == own.inner_state[0].mu["mix"].sharding
     assert not own.average["mix"].is_fully_replicated and not jax.tree.leaves(own.average["head"])
     assert_close(gradtx.averaged_params(state), expected)
-    loss = dp.evaluate(state, [batch], params=gradtx.averaged_params(state))
+    averages, used_up = gradtx.averaged_params(state), state.params
+    state, _ = dp.step(state, batch)
+    with pytest.raises(ValueError, match="already given to a step"):
+        dp.evaluate(state, [batch], params=used_up)
+    loss = dp.evaluate(state, [batch], params=averages)
     assert_close(loss, tokens.loss_fn(jax.tree.map(np.float32, expected), batch))
 
 
@@ -95,10 +100,28 @@ def test_what_it_cannot_see_or_tell_is_refused():
         tx.update(params, tx.init(params))
     for state, message in [
         (gradtx.sgd(0.1).init(params), "has no average"),
-        (averaged(tx).init(params), "several averages"),
+        ([averaged(tx).init(params)], "several averages"),
         (gradtx.chain(tx, gradtx.freeze("gain")).init(params), "pass params"),
     ]:
         with pytest.raises(ValueError, match=message):
             gradtx.averaged_params(state)
     with pytest.raises(ValueError, match="other paths"):
         gradtx.averaged_params(tx.init(params), {"params": params})
+
+
+def test_a_leaf_that_thaws_is_averaged_from_its_current_value():
+    def loss_fn(params, x, key):
+        return 0 * x.mean() * sum(params.values())
+
+    frozen = averaged(gradtx.chain(gradtx.sgd(0.1), gradtx.freeze("a")))
+    old, new = (gradtx.data_parallel(loss_fn, tx) for tx in (frozen, averaged(gradtx.sgd(0.1))))
+    state, _ = old.step(old.init({"a": 5.0, "b": 1.0}, key=jax.random.key(0)), np.ones(8, "f"))
+    state, _ = new.step(gradtx.adopt_state(new.init({"a": 0.0, "b": 0.0}), state), np.ones(8, "f"))
+    assert_close(gradtx.averaged_params(state), {"a": 5, "b": 1})
+
+
+def test_nnx_merges_the_average_as_parameters():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, averaged(gradtx.sgd(0.1)), wrt=nnx.Param)
+    merged = nnx.merge(nnx.graphdef(model), gradtx.averaged_params(optimizer.opt_state))
+    assert_equal(nnx.state(merged, nnx.Param), nnx.state(model, nnx.Param))

@@ -223,3 +223,12 @@ def test_flax_trains_with_it():
 
         losses = [step(model, optimizer) for _ in range(10)]
     assert losses[-1] < 0.2 * losses[0]
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 1e-5), (16, 0.35)])
+def test_centered_rmsprop_does_not_divide_by_a_rounding_error(bits, error):
+    """In 16 bits the variance is still rough. With no floor under it, the error is twentyfold."""
+    tx, w = gradtx.rmsprop(1.0, centered=True), jnp.zeros((64, 64))
+    grads = 1 + 0.2 * random_tree(0, (300, 64, 64))
+    found, exact = (train(each, w, grads)[0] for each in (gradtx.narrow_moments(tx, bits), tx))
+    assert_close(found, exact, rtol=error)

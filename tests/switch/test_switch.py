@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -71,3 +72,33 @@ def test_every_state_has_a_public_class():
         state = jax.eval_shape(tx.init, random_tree(0))
         found |= {type(node) for _, node in find_states(state, declaration_of)}
     assert len(found) > 20 and found <= set(public)
+
+
+def resumed_at_step_5(library):
+    tx = library.sgd(library.linear_schedule(1.0, 0.0, 10))
+
+    def is_place(node):
+        return isinstance(node, library.ScaleByScheduleState)
+
+    def moved(node):
+        return node._replace(count=np.int32(5)) if is_place(node) else node
+
+    return tx.update(jnp.ones(()), jax.tree.map(moved, tx.init(0.0), is_leaf=is_place))[0]
+
+
+def averaged_weights(library):
+    weights, ema = {"w": jnp.ones(2), "index": jnp.arange(3)}, library.ema(0.5)
+    return ema.update(weights, ema.init(weights))[0]
+
+
+def decay_after_the_learning_rate(library):
+    tx = library.chain(library.scale(-0.1), library.add_decayed_weights(-0.01))
+    return tx.update(1.0, tx.init(2.0), 2.0)[0]
+
+
+@pytest.mark.parametrize(
+    "idiom", [resumed_at_step_5, averaged_weights, decay_after_the_learning_rate]
+)
+def test_an_idiom_of_optaxs_users(idiom):
+    with lenient():
+        assert_close(idiom(switched), idiom(optax))

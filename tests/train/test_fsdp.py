@@ -225,3 +225,19 @@ def test_a_plan_from_shapes_matches_the_real_state():
     assert plan.peak > plan.held + params["kernel"].nbytes <= plan.held + plan.sent
     assert sorted(plan.replicated) == ["opt_state/0/mu/odd", "opt_state/0/nu/odd", "params/odd"]
     assert plan.fits is None and "params/odd  40.8 kB" in str(plan)
+
+
+def test_a_plan_leaves_out_the_products_for_frozen_leaves_gradients():
+    def flops(tx):
+        dp = gradtx.data_parallel(lambda p, x: (x @ p["a"] @ p["b"]).mean(), tx, mesh_of(1))
+        plan = dp.plan(dict.fromkeys("ab", jnp.ones((8, 8))), jnp.ones((8, 8)))
+        return plan.gradient_flops / (2 * 8**3), plan.optimizer_flops
+
+    assert flops(gradtx.sgd(0.1)) == (5, 0)
+    assert flops(gradtx.chain(gradtx.sgd(0.1), gradtx.freeze("a"))) == (3, 0)
+
+
+def test_a_state_of_shapes_cannot_step():
+    dp = gradtx.data_parallel(lambda w, x: (w * x).mean(), gradtx.sgd(0.1))
+    with pytest.raises(TypeError, match="only shapes"):
+        dp.step(dp.init(jax.ShapeDtypeStruct((), jnp.float32)), jnp.ones(8))

@@ -181,7 +181,9 @@ REFUSED = {
         lambda p, b: per_example(p, b) @ positive(b) / positive(b).sum() + per_example(p, b).mean(),
         "different counts",
     ),
-    "sorted": (lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)), "trade places"),
+    "sorted": (lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)), "ranks the"),
+    "hardest": (lambda p, b: jax.lax.top_k(per_example(p, b), 2)[0].mean(), "ranks the"),
+    "running": (lambda p, b: jnp.mean(jax.lax.cummax(per_example(p, b))), "trade places"),
     "standardised": (
         lambda p, b: jnp.mean(jax.nn.standardize(per_example(p, b)) ** 4),
         "normalises",
@@ -367,5 +369,7 @@ def test_microbatched_holds_one_microbatchs_activations_and_sums_in_float32():
         None, ONES, key=jax.random.key(0)
     )
     assert len(set(draws.tolist())) == 8
+    thirds = gradtx.microbatched(jnp.multiply, 3)
+    assert jax.value_and_grad(lambda w: thirds(w, jnp.arange(1.0, 5)).sum())(2.0) == (20, 10)
     with pytest.raises(ValueError, match=r"^microbatched: .*Take means and sums outside"):
         gradtx.microbatched(lambda w, x: x.mean(), 2)(0.0, ONES)
