@@ -19,7 +19,7 @@ def batch_size_of(caller: str, batch: PyTree) -> int:
     if shapes and all(shape and shape[0] == shapes[0][0] > 0 for shape in shapes):
         return shapes[0][0]
     flat = FlatTree(batch)
-    rows = {}
+    total = {}
     for path, leaf in zip(flat.paths, flat.leaves, strict=True):
         if is_hole(leaf):
             continue
@@ -28,23 +28,23 @@ def batch_size_of(caller: str, batch: PyTree) -> int:
                 f'{caller}: the batch\'s leaf "{path}" is {leaf!r}, not an array with examples. '
                 "Convert lists with np.asarray, and keep scalars out of the batch."
             )
-        rows[leaf.shape[0]] = path
-    if len(rows) > 1:
-        counts = " but ".join(f'"{path}" has {count}' for count, path in rows.items())
+        total[leaf.shape[0]] = path
+    if len(total) > 1:
+        counts = " but ".join(f'"{path}" has {count}' for count, path in total.items())
         raise ValueError(
             f"{caller}: the leaves differ in examples: {counts}. Put examples on axis 0."
         )
     raise ValueError(f"{caller}: the batch has no examples.")
 
 
-def check_divides(caller: str, rows: int, devices: int, microbatches: int) -> None:
+def check_divides(caller: str, total: int, devices: int, microbatches: int) -> None:
     """Refuse a batch that does not split into equal parts."""
     parts = devices * microbatches
-    if rows % parts:
-        below = rows // parts * parts
+    if total % parts:
+        below = total // parts * parts
         sizes = f"{below} or {below + parts}" if below else f"{parts}"
         raise ValueError(
-            f"{caller}: {rows} examples do not split into {devices} devices x {microbatches} "
+            f"{caller}: {total} examples do not split into {devices} devices x {microbatches} "
             f"microbatches. Use {sizes}, or pad and pass weight_fn. "
             'If this is an epoch\'s last batch, give minibatches last="drop".'
         )
@@ -105,31 +105,31 @@ def minibatches(
         >>> [batch.tolist() for batch in gradtx.minibatches(np.arange(5), 2, shuffle=False)]
         [[0, 1], [2, 3], [4]]
     """
-    rows = batch_size_of("minibatches", data)
+    total = batch_size_of("minibatches", data)
     index, shares = _share(process_index, process_count)
     batch_size = _checked_size(batch_size, shares)
     checks.require(shuffle or not replace, "replace=True draws at random, so it needs shuffle.")
     checks.require(epochs is None or steps is None, "give epochs or steps, not both.")
     checks.require(
-        replace or batch_size <= rows,
-        f"batch_size={batch_size} exceeds the {rows} examples of data. Use {rows} or less.",
+        replace or batch_size <= total,
+        f"batch_size={batch_size} exceeds the {total} examples of data. Use {total} or less.",
     )
-    per_epoch = max(rows // batch_size, 1) if last == "drop" else -(-rows // batch_size)
+    per_epoch = max(total // batch_size, 1) if last == "drop" else -(-total // batch_size)
     if steps is None:
         steps = per_epoch * (1 if epochs is None else epochs)
     numbers = range(start, steps)
 
-    def chosen_rows() -> Iterator[np.ndarray]:
+    def chosen_examples() -> Iterator[np.ndarray]:
         for epoch, group in itertools.groupby(numbers, lambda number: number // per_epoch):
             if replace:
                 yield from (
-                    np.random.default_rng((seed, n)).choice(rows, batch_size) for n in group
+                    np.random.default_rng((seed, n)).choice(total, batch_size) for n in group
                 )
                 continue
-            order = _shuffled(rows, seed, epoch) if shuffle else np.arange(rows)
+            order = _shuffled(total, seed, epoch) if shuffle else np.arange(total)
             yield from (order[n % per_epoch * batch_size :][:batch_size] for n in group)
 
-    return Minibatches(map(_taker(data, index, shares), chosen_rows()), len(numbers))
+    return Minibatches(map(_taker(data, index, shares), chosen_examples()), len(numbers))
 
 
 @checks.checked
@@ -162,23 +162,23 @@ def growing_minibatches(
         >>> [len(batch) for batch in batches]
         [2, 2, 4, 4]
     """
-    rows = batch_size_of("growing_minibatches", data)
+    total = batch_size_of("growing_minibatches", data)
     index, shares = _share(process_index, process_count)
-    order = functools.lru_cache(maxsize=1)(functools.partial(_shuffled, rows, seed))
+    order = functools.lru_cache(maxsize=1)(functools.partial(_shuffled, total, seed))
 
-    def chosen_rows(seen: int) -> Iterator[np.ndarray]:
+    def chosen_examples(seen: int) -> Iterator[np.ndarray]:
         while seen < examples:
             with checks.blaming("growing_minibatches"):
                 end = seen + _checked_size(batch_size(seen), shares)
-            firsts = range(seen - seen % rows, end, rows)
-            yield np.concatenate([order(n // rows)[max(seen - n, 0) : end - n] for n in firsts])
+            firsts = range(seen - seen % total, end, total)
+            yield np.concatenate([order(n // total)[max(seen - n, 0) : end - n] for n in firsts])
             seen = end
 
-    return map(_taker(data, index, shares), chosen_rows(start))
+    return map(_taker(data, index, shares), chosen_examples(start))
 
 
-def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng((seed, epoch)).permutation(rows)
+def _shuffled(total: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng((seed, epoch)).permutation(total)
 
 
 def _checked_size(batch_size: int, shares: int) -> int:

@@ -54,7 +54,7 @@ def schedules(
     for each in _by_name(schedule).values():
         checks.function("schedule", each)
         lines += ax.plot(places, np.asarray(jax.vmap(each)(as_float(places))))
-    ax.set(xlabel="step", ylabel="rate")
+    ax.set(xlabel="step", ylabel="learning rate")
     _name_lines(ax, lines, _by_name(schedule))
     return ax
 
@@ -102,7 +102,7 @@ def noise_scale(history: Sequence[Any], batch_size: Any = None, ax: Any = None) 
     if batch_size is not None:
         sizes = np.broadcast_to(batch_size, values.shape)
         ax.plot(steps, sizes, color="gray", linestyle="--", label="batch size")
-    ax.set(xlabel="step", ylabel="rows", yscale="log")
+    ax.set(xlabel="step", ylabel="examples", yscale="log")
     ax.legend()
     return ax
 

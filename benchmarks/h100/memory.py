@@ -70,15 +70,15 @@ def _largest(name: str, form: str, devices: int) -> str:
         build = functools.partial(decoder.plain, width=width, hidden=hidden, layers=layers)
         return plan(name, form, fsdp.Case(build, devices))
 
-    # The peak is nearly linear in the layers, so the search starts beside its answer.
-    few, more = with_layers(12), with_layers(24)
-    room = USABLE * few.capacity
-    layers = 12 + int(12 * (room - few.peak) / (more.peak - few.peak))
-    while with_layers(layers + 1).peak <= room:
-        layers += 1
-    while with_layers(layers).peak > room:
-        layers -= 1
-    return f"{with_layers(layers).parameters / 1e9:.0f}B"
+    # The peak is nearly linear in the layers, so interpolation ends in a few steps.
+    fits, exceeds = 8, 160
+    while exceeds - fits > 1:
+        low, high = with_layers(fits), with_layers(exceeds)
+        room = USABLE * low.capacity
+        assert low.peak <= room < high.peak
+        layers = fits + max(int((exceeds - fits) * (room - low.peak) / (high.peak - low.peak)), 1)
+        fits, exceeds = (layers, exceeds) if with_layers(layers).peak <= room else (fits, layers)
+    return f"{with_layers(fits).parameters / 1e9:.0f}B"
 
 
 def _by_format(title: str, names: Any, cell: Callable[[str, str], str]) -> str:

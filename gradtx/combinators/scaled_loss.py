@@ -31,9 +31,6 @@ class LossScalingState(NamedTuple):
 class _Unscaled(Wrapper):
     scale: jax.Array
 
-    def init(self, scope: Scope) -> Any:
-        return self.inner.init(scope)
-
     def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
         # They are handed on in float32, since the true gradient may be too small for float16.
         for index, grad in flow.values(scope).items():

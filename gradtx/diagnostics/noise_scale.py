@@ -50,13 +50,13 @@ def gradient_noise(
         (0.5, 2.0, 0.25)
     """
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
-    rows = batch_size_of("gradient_noise", landscape.batch)
-    checks.require(rows > 1, "one example has no variance. Pass a batch of at least two.")
-    own_rows = rows // landscape.devices
-    parts = own_rows if microbatches is None else microbatches
+    size = batch_size_of("gradient_noise", landscape.batch)
+    checks.require(size > 1, "one example has no variance. Pass a batch of at least two.")
+    own_size = size // landscape.devices
+    parts = own_size if microbatches is None else microbatches
     _, grads, noise = landscape.compiled(_measure, parts)()
     if microbatches is None and not checks.is_traced(noise.signal):
-        _refuse_mixed_examples(landscape, own_rows, grads, noise)
+        _refuse_mixed_examples(landscape, own_size, grads, noise)
     return noise
 
 
@@ -71,14 +71,14 @@ def _gap(loss: Loss, parts: int, weights: Weights, batch: PyTree, grads: Weights
 
 
 def _refuse_mixed_examples(
-    landscape: Landscape, rows: int, grads: Weights, noise: GradientNoise
+    landscape: Landscape, size: int, grads: Weights, noise: GradientNoise
 ) -> None:
     """Unless the loss mixes examples, taking them a few at a time gives the same gradient."""
-    few = next((few for few in range(2, 9) if rows % few == 0), 1)
-    gap = landscape.compiled(_gap, rows // few)
-    size = abs(noise.signal) + noise.variance / noise.batch_size
+    few = next((few for few in range(2, 9) if size % few == 0), 1)
+    gap = landscape.compiled(_gap, size // few)
+    square = abs(noise.signal) + noise.variance / noise.batch_size
     checks.require(
-        not gap(grads) ** 2 > 0.01 * size,
+        not gap(grads) ** 2 > 0.01 * square,
         "an example's gradient depends on the examples beside it, as with BatchNorm or dropout. "
         "Pass microbatches, so that each part has as many examples as in training.",
     )

@@ -51,9 +51,15 @@ class Stage(abc.ABC):
 
 @dataclasses.dataclass
 class Wrapper(Stage):
-    """A stage around one other."""
+    """A stage around one other, to which it passes all that it does not override."""
 
     inner: Stage
+
+    def init(self, scope: Scope) -> Any:
+        return self.inner.init(scope)
+
+    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
+        return self.inner.run(flow, scope, state)
 
     def children(self) -> tuple[Stage, ...]:
         return (self.inner,)

@@ -38,13 +38,13 @@ class PartSquares(NamedTuple):
 
     mean_square: jax.Array
     parts: jax.Array
-    rows: jax.Array
+    examples: jax.Array
 
     def noise(self, norm: jax.Array) -> GradientNoise:
         """The estimate, given the whole gradient's norm. It is NaN with fewer than two parts."""
-        parts, rows = self.parts.astype(norm.dtype), self.rows.astype(norm.dtype)
+        parts, examples = self.parts.astype(norm.dtype), self.examples.astype(norm.dtype)
         variance_of_mean = divide_or(jnp.nan, self.mean_square - norm**2, jnp.maximum(parts - 1, 0))
-        return GradientNoise(rows * variance_of_mean, norm**2 - variance_of_mean, rows)
+        return GradientNoise(examples * variance_of_mean, norm**2 - variance_of_mean, examples)
 
 
 def _noise_metrics(state: "NoiseState") -> dict[str, jax.Array]:

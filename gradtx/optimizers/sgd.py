@@ -14,7 +14,6 @@ from gradtx.engine import (
     Flow,
     Leaf,
     Moments,
-    Pending,
     Scope,
     Wrapper,
     as_stage,
@@ -108,12 +107,6 @@ def _moving_average(
 
 class _KeepingIntegers(Wrapper):
     """By itself, `ema` is often given the weights, whose integer leaves must not become zeros."""
-
-    def init(self, scope: Scope) -> Any:
-        return self.inner.init(scope)
-
-    def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
-        return self.inner.run(flow, scope, state)
 
     def update(self, flow: Flow, state: Any) -> tuple[PyTree, Any]:
         averages, state = super().update(flow, state)

@@ -61,7 +61,6 @@ class NarrowMomentsState(NamedTuple):
 
 @declare_state(
     "narrow_moments",
-    upgrade="If it has wider moments, restore it with the old optimizer and use adopt_state.",
     rounding_seed="statistic",
     inner_state="inner",
     paths="setting",

@@ -52,14 +52,14 @@ def sort_outputs(
     Only then is `outputs_of` traced again, to see which shapes grow with the batch.
     """
     outputs = jax.tree.map(jnp.asarray, outputs)
-    rows, larger = batch_size_of(caller, batch), outputs
-    if any(size % rows == 0 for leaf in jax.tree.leaves(outputs) for size in leaf.shape):
+    examples, larger = batch_size_of(caller, batch), outputs
+    if any(size % examples == 0 for leaf in jax.tree.leaves(outputs) for size in leaf.shape):
         doubled = jax.tree.map(lambda x: jnp.concatenate([x, x]), batch)
         larger = jax.eval_shape(outputs_of, doubled)
 
     def is_per_example(path: Any, leaf: jax.Array, other: Any) -> bool:
         grows = leaf.shape != jnp.shape(other)
-        if grows and leaf.shape != (rows, *other.shape[1:]):
+        if grows and leaf.shape != (examples, *other.shape[1:]):
             raise ValueError(
                 f"{caller}: the output{jax.tree_util.keystr(path)} of shape {leaf.shape} grows "
                 "with the batch, but not by one entry an example. Put examples on axis 0, and "

@@ -88,11 +88,11 @@ def split_batch(batch: PyTree, *, devices: Sequence[Any] | None = None) -> PyTre
     """Reshape this process's examples to `(devices, examples / devices, ...)`, ready for `pmap`.
 
     Examples:
-        >>> rows = np.zeros((4 * jax.local_device_count(), 3))
-        >>> gradtx.split_batch(rows).shape == (jax.local_device_count(), 4, 3)
+        >>> examples = np.zeros((4 * jax.local_device_count(), 3))
+        >>> gradtx.split_batch(examples).shape == (jax.local_device_count(), 4, 3)
         True
     """
     count = jax.local_device_count() if devices is None else len(devices)
-    rows = batch_size_of("split_batch", batch)
-    check_divides("split_batch", rows, count, 1)
-    return jax.tree.map(lambda leaf: leaf.reshape(count, rows // count, *leaf.shape[1:]), batch)
+    examples = batch_size_of("split_batch", batch)
+    check_divides("split_batch", examples, count, 1)
+    return jax.tree.map(lambda leaf: leaf.reshape(count, examples // count, *leaf.shape[1:]), batch)

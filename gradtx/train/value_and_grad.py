@@ -102,7 +102,7 @@ def _unmapped(
     span_devices: bool | None,
     explicit_sharding: bool,
 ) -> Means:
-    rows = batch_size_of(objective.caller, batch)
+    examples = batch_size_of(objective.caller, batch)
     leaves = jax.tree.leaves(batch)
     mesh = mesh_of(leaves)
     if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
@@ -114,7 +114,7 @@ def _unmapped(
         )
     if not axes and objective.microbatches > 1 and not mesh.manual_axes:
         axes = _likely_data_axes(mesh, jax.typeof(leaves[0]).sharding.spec)
-        if rows % (size_of(axes, mesh.shape) * objective.microbatches):
+        if examples % (size_of(axes, mesh.shape) * objective.microbatches):
             axes, span_devices = (), True
     if not axes and not (span_devices and mesh.explicit_axes):
         return mean_over_parts(objective, inputs, batch)
