@@ -118,7 +118,7 @@ class Scope:
             if over is not None:
                 first = jnp.full_like(like, value, dtype if asked else stored)
                 place = None if over else self.place(index, like)
-                moments[index] = first if asked else self.storage.first(first, place)
+                moments[index] = first if asked else self.storage.first(first, value, place)
                 factored |= {id(moments[index])} if over else set()
         tree = self.only(moments).tree_of({index: elements(x) for index, x in moments.items()})
         # A Flax box's sharding names would not fit a factor, or scales.

@@ -70,9 +70,9 @@ class Storage:
 
     has_scales: ClassVar[bool] = False
 
-    def first(self, value: jax.Array, place: Place | None) -> Any:
-        """A moment that asks for no dtype, as it is stored at the start. A factor has no place."""
-        return value
+    def first(self, moment: jax.Array, value: Any, place: Place | None) -> Any:
+        """A moment full of `value` that asks for no dtype, as stored. A factor has no place."""
+        return moment
 
     def has_correction(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
         """Whether such a parameter's master weight is one byte, and not a float32 copy."""

@@ -15,10 +15,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from gradtx.base.checks import is_traced
 from gradtx.engine.storage import Place, Quantized
 from gradtx.precision.rounding import bits_of, draws, float_of
-from gradtx.tree.shards import Split, as_varying, with_auto_axes
+from gradtx.tree.shards import Split, as_varying, with_auto_axes, zeros_of
 
 GROUP = 32
 _DROPPED = 19  # of float32's 23 bits of mantissa
@@ -139,6 +141,17 @@ def quantize(x: jax.Array, place: Place, seed: Any, scales: Any = None) -> Quant
     """A float32 array in 8 bits, rounded at random, under `scales` if those are known."""
     with jax.numpy_dtype_promotion("standard"):
         return _on_any_mesh(functools.partial(_encode, place=place), x, True)(x, seed, scales)
+
+
+def quantize_full(x: jax.Array, value: Any, place: Place) -> Quantized:
+    """`quantize` for an array whose elements are all `value`."""
+    seed = np.uint32(0)
+    stored = quantize(x, place, seed)
+    if not is_traced(x) or jnp.ndim(value):
+        return stored
+    # XLA would reduce a constant while it compiles, which takes seconds for a million elements.
+    (scale,) = quantize(jnp.full(1, value, jnp.float32), Place.whole((1,)), seed).scales
+    return quantize(x, place, seed, zeros_of(jax.typeof(stored.scales)) + scale)
 
 
 @functools.partial(jax.jit, static_argnames="place")

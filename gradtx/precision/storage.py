@@ -14,7 +14,7 @@ from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform,
 from gradtx.engine.stage import Foreign
 from gradtx.engine.state import instances
 from gradtx.engine.storage import Place, Quantized, Storage
-from gradtx.precision.quantization import dequantize, quantize
+from gradtx.precision.quantization import dequantize, quantize, quantize_full
 from gradtx.precision.rounding import rounded_at_random, scramble
 
 # Smaller leaves, such as biases and norms, hold little of the memory and stay in float32.
@@ -22,8 +22,8 @@ _LEAST = 4096
 
 
 class _SixteenBits(Storage):
-    def first(self, value: jax.Array, place: Place | None) -> Any:
-        return value.astype(jnp.bfloat16) if value.dtype == jnp.float32 else value
+    def first(self, moment: jax.Array, value: Any, place: Place | None) -> Any:
+        return moment.astype(jnp.bfloat16) if moment.dtype == jnp.float32 else moment
 
     def store(self, value: jax.Array, old: Any, place: Place, seed: Any, scales: Any) -> Any:
         if old.dtype == jnp.bfloat16:
@@ -34,10 +34,10 @@ class _SixteenBits(Storage):
 class _EightBits(_SixteenBits):
     has_scales = True
 
-    def first(self, value: jax.Array, place: Place | None) -> Any:
-        if place and math.prod(place.shape) >= _LEAST and value.dtype == jnp.float32:
-            return quantize(value, place, np.uint32(0))
-        return value
+    def first(self, moment: jax.Array, value: Any, place: Place | None) -> Any:
+        if place and math.prod(place.shape) >= _LEAST and moment.dtype == jnp.float32:
+            return quantize_full(moment, value, place)
+        return moment
 
     def has_correction(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
         return dtype == jnp.bfloat16 and math.prod(shape) >= _LEAST

@@ -1,6 +1,7 @@
 """`narrow_moments(tx, bits=8)` with every optimizer, mesh and framework."""
 
 import functools
+import re
 
 import flax.linen as nn
 import jax
@@ -71,6 +72,13 @@ def test_a_large_leaf_takes_its_turn_on_a_cpu_with_the_same_result():
     found, expected = jax.jit(tx.update)(*arguments), tx.update(*arguments)
     assert_close(gradtx.metrics(found[1]), gradtx.metrics(expected[1]))
     assert_same_state(*((u, s.inner_state[0], s.inner_state[-1]) for u, s in (found, expected)))
+
+
+def test_a_compiled_init_leaves_no_large_constant_to_reduce():
+    tx, w = eight(gradtx.adagrad(0.1)), jnp.zeros((64, 100))
+    reductions = re.findall(r"stablehlo.reduce\(.*", jax.jit(tx.init).lower(w).as_text())
+    assert reductions and not any("64x" in line for line in reductions)
+    assert_equal(jax.jit(tx.init)(w), tx.init(w))
 
 
 def test_a_users_own_rule_and_what_keeps_its_precision():
