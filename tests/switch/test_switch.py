@@ -86,6 +86,18 @@ def resumed_at_step_5(library):
     return tx.update(jnp.ones(()), jax.tree.map(moved, tx.init(0.0), is_leaf=is_place))[0]
 
 
+def private_aggregation(library):
+    private = library.contrib.differentially_private_aggregate(1.0, 0.0, 0)
+    tx, w = library.named_chain(("private", private), ("sgd", library.sgd(0.1))), jnp.ones(3)
+    return tx.update(jnp.ones((2, 3)), tx.init(w), w)[0]
+
+
+def lookahead(library):
+    inner = library.chain(library.clip_by_global_norm(1.0), library.adam(0.1))
+    tx, w = library.lookahead(inner, 2, 0.5), library.LookaheadParams.init_synced(jnp.ones(3))
+    return tx.update(jnp.ones(3), tx.init(w), w)[0]
+
+
 def averaged_weights(library):
     weights, ema = {"w": jnp.ones(2), "index": jnp.arange(3)}, library.ema(0.5)
     return ema.update(weights, ema.init(weights))[0]
@@ -97,7 +109,14 @@ def decay_after_the_learning_rate(library):
 
 
 @pytest.mark.parametrize(
-    "idiom", [resumed_at_step_5, averaged_weights, decay_after_the_learning_rate]
+    "idiom",
+    [
+        resumed_at_step_5,
+        private_aggregation,
+        lookahead,
+        averaged_weights,
+        decay_after_the_learning_rate,
+    ],
 )
 def test_an_idiom_of_optaxs_users(idiom):
     with lenient():
