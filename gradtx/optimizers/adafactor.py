@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.base.numerics import above_zero, abs_square, increment, safe_sqrt, zero_count
 from gradtx.combinators.chain import chain
-from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
+from gradtx.engine import Leaf, Moments, declare_state, per_leaf
 from gradtx.optimizers.learning_rate import scale, scale_by_learning_rate
-from gradtx.optimizers.sgd import ema_from
+from gradtx.optimizers.sgd import ema
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.precision.master_weights import keep_master_weights
 from gradtx.tree import Axes, AxesByGlob, Choice
@@ -68,11 +68,6 @@ def _clip_rms(u: jax.Array, leaf: Leaf, *, threshold: Scalar) -> tuple[jax.Array
 
 def _times_param_rms(u: jax.Array, leaf: Leaf) -> tuple[jax.Array, Moments]:
     return u * jnp.maximum(safe_sqrt(leaf.mean(abs_square(leaf.param))), _LEAST_SCALE), {}
-
-
-def _first_momentum(dtype: Any, leaves: Scope) -> PyTree:
-    # Optax's default asks for float32, which must not keep the moment out of 8 bits.
-    return leaves.full(0, None if leaves.storage.has_scales and dtype == _FLOAT32 else dtype)
 
 
 @checks.checked
@@ -146,7 +141,7 @@ def adafactor(
     if multiply_by_parameter_scale:
         parts.append(by_layer(_times_param_rms, needs_params=True))
     if momentum is not None:
-        parts.append(ema_from(functools.partial(_first_momentum, dtype_momentum), momentum, False))
+        parts.append(ema(momentum, False, dtype_momentum))
     if weight_decay_rate is not None:
         parts.append(
             add_decayed_weights(weight_decay_rate, weight_decay_mask, stacked=stacked, axes=axes)

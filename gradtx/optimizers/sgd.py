@@ -1,6 +1,5 @@
 """Gradient descent and momentum, Nesterov's included."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -128,30 +127,26 @@ def ema(
     Args:
         decay: `β`.
         debias: Whether to divide the update by `1 − βᵗ`.
-        accumulator_dtype: How to store `v`; by default in at least float32.
+        accumulator_dtype: How to store `v`; by default in at least float32. Asking for float32
+            does not keep it out of 8 bits.
 
     Examples:
         >>> tx = gradtx.ema(0.75, debias=False)
         >>> float(tx.update(1.0, tx.init(0.0))[0])
         0.25
     """
-    average = ema_from(lambda leaves: leaves.full(0, accumulator_dtype), decay, debias)
-    return as_transform(_KeepingIntegers(as_stage("tx", average)))
 
-
-def ema_from(first: Callable[[Scope], PyTree], decay: Scalar, debias: bool) -> Transform:
-    """`ema`, whose moment `first` makes."""
+    def init(leaves: Scope) -> EmaState:
+        # Adafactor asks for float32 by default, as Optax's does.
+        yields = leaves.storage.has_scales and accumulator_dtype == jnp.float32
+        return EmaState(zero_count(), leaves.full(0, None if yields else accumulator_dtype))
 
     def begin(state: EmaState) -> tuple[EmaState, dict[str, Any]]:
         count = increment(state.count)
         return state._replace(count=count), {"debias": debias_factor(decay, count) if debias else 1}
 
-    return per_leaf(
-        _moving_average,
-        init=lambda leaves: EmaState(zero_count(), first(leaves)),
-        begin=begin,
-        constants={"decay": decay},
-    )
+    average = per_leaf(_moving_average, init=init, begin=begin, constants={"decay": decay})
+    return as_transform(_KeepingIntegers(as_stage("tx", average)))
 
 
 def optional_momentum(momentum: Scalar | None, *args: Any, **kwargs: Any) -> Transform:

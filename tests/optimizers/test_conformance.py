@@ -24,15 +24,16 @@ def test_the_catalogue_has_every_transform():
         for name in gradtx.__all__
         if getattr(getattr(gradtx, name), "__annotations__", {}).get("return") is Transform
     }
-    # The first runs only inside a mapped function, and the others are behind all the rest.
-    assert builders - set(TRANSFORMS) == {"shard_optimizer", "per_leaf", "per_matrix"}
+    # The first runs only inside a mapped function, the second needs scanned layers and is checked
+    # on some, and the others are behind all the rest.
+    apart = {"shard_optimizer", "scale_by_layer", "per_leaf", "per_matrix"}
+    assert builders - set(TRANSFORMS) == apart
 
 
 @every_transform
 def test_conformance(tx):
     with lenient() if tx is TRANSFORMS["chain"] else jax.numpy_dtype_promotion("strict"):
-        # Where rounding is random, a piece is rounded otherwise than the whole.
-        check_transform(tx, **{"tolerance": 0.02} if tx is TRANSFORMS["narrow_moments"] else {})
+        check_transform(tx)
 
 
 @every_transform
