@@ -6,11 +6,14 @@ import pytest
 
 import gradtx
 from benchmarks.h100 import fsdp, memory, optimizers
+from tests.trees import lenient
 
 
 def test_78_billion_parameters_on_16_devices_need_about_half_the_memory():
     case = fsdp.SEVENTY_EIGHT_ON_16
-    assert memory.plan("AdamW", memory.EIGHT, case).peak <= 0.55 * fsdp.cost_by_hand(case).peak
+    with lenient():
+        ours, theirs = memory.plan("AdamW", memory.EIGHT, case), fsdp.cost_by_hand(case)
+    assert ours.peak <= 0.55 * theirs.peak
 
 
 def test_a_models_step_moves_at_most_20_bytes_a_parameter():
