@@ -11,7 +11,7 @@ import optax
 
 import gradtx
 from benchmarks.contenders import JaxRun
-from benchmarks.timing import interleaved, machine, ratio_text, summary, table
+from benchmarks.timing import Loop, interleaved, machine, ratio_text, summary, table
 
 ROUNDS, LAYERS, PARTS = 9, 4, 4
 # The width of a perceptron, and its batch.
@@ -205,9 +205,63 @@ def _keskar(params: Any, x: jax.Array) -> Pair:
     )
 
 
+def _by_layer(params: Any, x: jax.Array) -> Pair:
+    stack, factors = (
+        jnp.stack([layer["kernel"] for layer in params.values()]),
+        np.arange(LAYERS) / 4,
+    )
+    pairs = (
+        (gradtx, gradtx.scale_by_layer(factors, stacked=True)),
+        (optax, optax.scale(factors[:, None, None])),
+    )
+    ours, theirs = (JaxRun(library, tx, {"w": stack}, {"w": stack}) for library, tx in pairs)
+    return ours, theirs
+
+
+def _sam(params: Any, x: jax.Array) -> Pair:
+    dp = gradtx.data_parallel(loss_fn, ADAM, sam_radius=0.05)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any) -> Any:
+        params, grads = state[0], jax.grad(loss_fn)(state[0], x)
+        uphill = optax.tree.add_scale(params, 0.05 / optax.tree.norm(grads), grads)
+        updates, opt_state = THEIR_ADAM.update(jax.grad(loss_fn)(uphill, x), state[1], params)
+        return optax.apply_updates(params, updates), opt_state
+
+    first = jax.tree.map(jnp.copy, params), THEIR_ADAM.init(params)
+    return Loop(lambda state: dp.step(state, x)[0], dp.init(params)), Loop(step, first)
+
+
+def _metrics(params: Any, x: jax.Array) -> Pair:
+    ours, theirs = ADAM.init(params), optax.inject_hyperparams(optax.adamw)(1e-3).init(params)
+    return lambda: gradtx.metrics(ours), lambda: optax.tree.get(theirs, "learning_rate")
+
+
+def _averaged(params: Any, x: jax.Array) -> Pair:
+    state = gradtx.average_weights(ADAM, 0.999).init(params)
+    return lambda: gradtx.averaged_params(state), lambda: jax.tree.map(jnp.copy, params)
+
+
+def _replicas(params: Any, x: jax.Array) -> Pair:
+    def by_hand() -> Any:
+        copies = jax.device_put(jax.tree.map(lambda w: np.asarray(w)[None], params))
+        return jax.tree.map(lambda w: np.array(np.asarray(w)[0]), copies)
+
+    return lambda: gradtx.unreplicate(gradtx.replicate(params)), by_hand
+
+
 FEATURES = {name: (each[1], functools.partial(_steps, name)) for name, each in TRANSFORMS.items()}
 FEATURES |= {
     "`value_and_grad`, 4 microbatches": ("`optax.microbatch`", _gradient),
+    "`scale_by_layer`": ("`scale` with an array", _by_layer),
+    "`global_norm`": (
+        "`tree.norm`",
+        lambda p, x: _jitted([gradtx.global_norm, optax.tree.norm], p),
+    ),
+    "`sam_radius`": ("Two gradients and AdamW", _sam),
+    "`metrics`": ("`tree.get`", _metrics),
+    "`averaged_params`": ("A copy", _averaged),
+    "`replicate`, `unreplicate`": ("`device_put` and back", _replicas),
     "`microbatched`": ("`lax.map` and `checkpoint`", _contrastive),
     "`dp.evaluate`": ("A jitted loss on each batch", _evaluation),
     "`minibatches`": ("NumPy's indexing", _batches),

@@ -1,5 +1,6 @@
 """`dp.step` beside hand-written `shard_map` steps with Optax's AdamW, on the same devices."""
 
+import functools
 from typing import Any
 
 import jax
@@ -76,6 +77,28 @@ def by_gradtx(workload: models.Workload, mesh: Mesh, shard: Any, microbatches: i
     return Loop(lambda state: dp.step(state, workload.batch)[0], dp.init(workload.params))
 
 
+def own_loop(workload: models.Workload, mesh: Mesh) -> Loop:
+    """ZeRO-1 in the user's `shard_map`, from `value_and_grad` and `shard_optimizer`."""
+    tx = gradtx.shard_optimizer(gradtx.adamw(1e-3), "data")
+    specs = WHOLE, gradtx.state_specs(tx, workload.params, mesh)
+
+    def step(state: Any, batch: Any) -> Any:
+        loss, grads = gradtx.value_and_grad(workload.loss_fn, "data")(state[0], batch)
+        updates, opt_state = tx.update(grads, state[1], state[0])
+        return (gradtx.apply_updates(state[0], updates), opt_state), loss
+
+    mapped = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)
+    first = mapped(lambda params: (params, tx.init(params)), in_specs=WHOLE, out_specs=specs)
+    step = jax.jit(
+        mapped(step, in_specs=(specs, SPLIT), out_specs=(specs, WHOLE)), donate_argnums=0
+    )
+    examples = NamedSharding(mesh, SPLIT)
+    return Loop(
+        lambda state: step(state, jax.device_put(workload.batch, examples))[0],
+        jax.jit(first)(jax.device_get(workload.params)),
+    )
+
+
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
     mesh = Mesh(np.array(jax.devices()[:4]), ("data",))
@@ -103,6 +126,16 @@ def main() -> None:
         )
     print(f"Measured on {machine('flax')}, as {mesh.size} devices, in {ROUNDS} rounds.\n")
     print(table(["Model", "`shard`", "Microbatches", "`dp.step`, ms", "By hand ÷ `dp.step`"], rows))
+    rows = []
+    for name in ("transformer", "tiny"):
+        ours, theirs = own_loop(workloads[name], mesh), by_hand(workloads[name], mesh, "state", 1)
+        check_same_change(
+            workloads[name].params, {"gradtx": ours()[0], "by hand": theirs()[0]}, 1e-2
+        )
+        times = interleaved({"ours": ours, "theirs": theirs}, ROUNDS)
+        ratio = ratio_text(summary(times["theirs"] / times["ours"]))
+        rows.append([name, f"{1000 * summary(times['ours'])[1]:.3g}", ratio])
+    print(table(["Model", "Own loop with `shard_optimizer`, ms", "By hand ÷ that"], rows))
 
 
 if __name__ == "__main__":

@@ -148,10 +148,8 @@ class _MasterWeights(Stage):
                     flow.dtypes[index] = jnp.dtype(jnp.float32)
                 continue
             moments = moments_at(self._name, flow, index, {"master": masters})
-            call, has_correction = (
-                RuleCall(_step_master, moments=moments),
-                is_correction(moments["master"]),
-            )
+            call = RuleCall(_step_master, moments=moments)
+            has_correction = is_correction(moments["master"])
             if index not in flow.params and (has_correction or not is_low_precision(stored)):
                 raise ValueError(
                     f'{self._name}: needs the parameters to tell how "{flow.tree.paths[index]}" '
