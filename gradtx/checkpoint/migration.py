@@ -22,7 +22,7 @@ from gradtx.precision.master_weights import MASTER_WEIGHTS, MasterWeightsState
 from gradtx.sharding.hosts import put
 from gradtx.train.state import TrainState
 from gradtx.tree import FlatTree, Keys
-from gradtx.tree.paths import unbox
+from gradtx.tree.paths import require_alike, unbox
 
 
 class _Entry(NamedTuple):
@@ -178,12 +178,11 @@ def _carried(entry: _Entry, value: Any) -> Any:
 def _with_run_of(new: TrainState, old: TrainState) -> TrainState:
     """`new`, with all of `old` but the optimizer's state."""
     params, masters, fresh = FlatTree(old.params), FlatTree(old.master), FlatTree(new.master)
-    outlines = [
-        {k: (x.shape, x.dtype) for k, x in FlatTree(s.params).arrays().items()} for s in (new, old)
-    ]
+    wanted = FlatTree(new.params).arrays()
+    require_alike({"the old run": params.arrays(), "the new": wanted}, "Adopt only opt_state.")
     checks.require(
-        outlines[0] == outlines[1],
-        "the runs' parameters differ in paths, shapes or dtypes. Adopt only opt_state.",
+        all(params.get(keys).dtype == leaf.dtype for keys, leaf in wanted.items()),
+        "the runs' parameters differ in dtypes. Adopt only opt_state.",
     )
 
     def replicated(leaf: Any) -> jax.Array:

@@ -8,8 +8,17 @@ import jax.numpy as jnp
 
 from gradtx.base import AnyTransform, PyTree, Transform, checks
 from gradtx.base.dtypes import widen
-from gradtx.combinators.bad_steps import SkipState, no_skips, skip_nonfinite
-from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
+from gradtx.combinators.bad_steps import SkipState, skip_nonfinite
+from gradtx.engine import (
+    Flow,
+    Pending,
+    Scope,
+    Stage,
+    Wrapper,
+    as_stage,
+    as_transform,
+    declare_state,
+)
 from gradtx.precision.loss_scaling import LossScaleState, LossScaling
 from gradtx.tree.paths import unbox
 
@@ -42,15 +51,15 @@ class _Unscaled(Wrapper):
 class _LossScaled(Wrapper):
     settings: LossScaling
 
+    def _skipping(self, scale: Any) -> Stage:
+        # Unscaled inside the branch, the gradient needs no pass of its own.
+        return as_stage("tx", skip_nonfinite(as_transform(_Unscaled(self.inner, scale))))
+
     def init(self, scope: Scope) -> LossScalingState:
-        return LossScalingState(
-            *self.settings.first_state(), SkipState(no_skips(), self.inner.init(scope))
-        )
+        return LossScalingState(*self.settings.first_state(), self._skipping(1.0).init(scope))
 
     def run(self, flow: Flow, scope: Scope, state: LossScalingState) -> Pending:
-        # Unscaled inside the branch, the gradient needs no pass of its own.
-        unscaled = as_transform(_Unscaled(self.inner, state.loss_scale))
-        pending = as_stage("tx", skip_nonfinite(unscaled)).run(flow, scope, state.inner_state)
+        pending = self._skipping(state.loss_scale).run(flow, scope, state.inner_state)
 
         def new_state() -> LossScalingState:
             inner, old = pending(), LossScaleState(state.loss_scale, state.steps_since_change)

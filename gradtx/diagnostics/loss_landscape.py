@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from gradtx.base import PyTree, checks
 from gradtx.diagnostics.probe import Landscape, Loss, Weights, random_like
-from gradtx.tree.paths import leaf_paths
+from gradtx.tree.paths import FlatTree, require_alike
 
 
 def _climb(
@@ -127,16 +127,8 @@ def loss_slice(
     """
     positions = np.linspace(-1, 2, 31) if positions is None else np.asarray(positions, float)
     checks.require(positions.ndim == 1, "positions must be a list of numbers, such as [0, 0.5, 1].")
-    first, last = (
-        dict(zip(leaf_paths(tree), map(np.shape, jax.tree.leaves(tree)), strict=True))
-        for tree in (start, end)
-    )
-    for path in first | last:
-        checks.require(
-            first.get(path) == last.get(path),
-            f'"{path}" has shape {first.get(path)} in start but {last.get(path)} in end. '
-            "Pass two sets of parameters of one model.",
-        )
+    trees = {"start": FlatTree(start).arrays(), "end": FlatTree(end).arrays()}
+    require_alike(trees, "Pass two sets of parameters of one model.")
     landscape = Landscape(loss_fn, start, batch, weight_fn, mesh, axis_name)
     loss_at, ends = landscape.compiled(_loss_between, microbatches), landscape.weights_of(end)
     return LossSlice(positions, np.array([float(loss_at(ends, float(at))) for at in positions]))

@@ -18,7 +18,7 @@ from gradtx.sharding.hosts import put
 from gradtx.sharding.mesh import data_axes, size_of
 from gradtx.train.feeder import Feeder
 from gradtx.train.parameters import refuse_model_state, refuse_settings
-from gradtx.train.trained import trained_leaves
+from gradtx.train.trained import trained_leaves, with_trained_leaves
 from gradtx.train.value_and_grad import value_and_grad
 from gradtx.tree.shards import MeshAxes
 
@@ -27,26 +27,25 @@ Weights = list[jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """The user's loss, as a function of the weights. `others` has None where those belong."""
+    """The user's loss, as a function of the weights. `leaves` has 0.0 where those belong."""
 
     caller: str
     loss_fn: Callable[..., Any]
     weight_fn: Callable[[PyTree], Any] | None
     axes: MeshAxes
     structure: Any
-    others: tuple[Any, ...]
+    leaves: tuple[Any, ...]
 
     @property
     def is_fixed(self) -> bool:
         """Whether a trace stays right. Unless it is jitted, a function may read what changes."""
         functions = [f for f in (self.loss_fn, self.weight_fn) if f is not None]
         is_jitted = all(isinstance(f, jax.stages.Wrapped) for f in functions)
-        return is_jitted and all(leaf is None for leaf in self.others)
+        return is_jitted and all(map(is_trainable, self.leaves))
 
     def __call__(self, weights: Weights, batch: PyTree) -> jax.Array:
         def loss_of(weights: Weights) -> jax.Array:
-            given = iter(weights)
-            leaves = [next(given) if leaf is None else leaf for leaf in self.others]
+            leaves = with_trained_leaves(self.leaves, weights)
             loss = self.loss_fn(jax.tree.unflatten(self.structure, leaves), wide_batch)
             if isinstance(loss, tuple):
                 raise TypeError(f"{self.caller}: loss_fn must return the loss alone, not a tuple.")
@@ -93,7 +92,8 @@ class Landscape:
         batch_size_of(self._name, batch)
         self._axes = () if mesh is None else data_axes(mesh, axis_name)
         leaves, structure = jax.tree.flatten(params)
-        others = tuple(None if is_trainable(leaf) else leaf for leaf in leaves)
+        # A kept program must not keep the weights alive.
+        others = tuple(0.0 if is_trainable(leaf) else leaf for leaf in leaves)
         self._loss = Loss(self._name, loss_fn, weight_fn, self._axes, structure, others)
         self.devices = 1 if mesh is None else size_of(self._axes, mesh.shape)
         self._mesh = _mesh_under(params) if mesh is None else mesh

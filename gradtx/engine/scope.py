@@ -94,6 +94,7 @@ class Scope:
         dtype: Any = None,
         *,
         real: bool = False,
+        quantize: bool | None = None,
         without: Callable[[tuple[int, ...], Axes], Sequence[int] | None] = lambda shape, axes: (),
     ) -> PyTree:
         """A moment: a tree like the parameters, filled with `value`.
@@ -102,9 +103,14 @@ class Scope:
             value: The first value of every element.
             dtype: How to store it. By default as the parameter, but in at least float32.
             real: Whether the moment is real even for a complex parameter, as a square is.
+            quantize: Whether `narrow_moments(bits=8)` stores it in 8 bits; by default unless it
+                has a `dtype`. If False, it keeps its precision there.
             without: A function from a leaf's whole shape and declared `Axes` to the axes along
                 which the moment has size 1, or to None if that leaf has no such moment.
         """
+        storage = self.storage
+        if storage.has_scales and quantize is not None:
+            dtype, storage = (None, storage) if quantize else (dtype, Storage())
         moments, factored = {}, set()
         for index in self.active:
             like, over = self.params[index], without(self.tree.shapes[index], self.axes[index])
@@ -118,13 +124,13 @@ class Scope:
             if over is not None:
                 first = jnp.full_like(like, value, dtype if asked else stored)
                 place = None if over else self.place(index, like)
-                moments[index] = first if asked else self.storage.first(first, value, place)
+                moments[index] = first if asked else storage.first(first, value, place)
                 factored |= {id(moments[index])} if over else set()
         tree = self.only(moments).tree_of({index: elements(x) for index, x in moments.items()})
         # A Flax box's sharding names would not fit a factor, or scales.
         tree = unbox(tree, lambda array: id(array) in factored) if factored else tree
         scales = {index: x.scales for index, x in moments.items() if isinstance(x, Quantized)}
-        if dtype is None and self.storage.has_scales:
+        if dtype is None and storage.has_scales:
             # A plain leaf has Optax's probe pass over the scales, whose shapes are their own.
             of_all = unbox(self.only(scales).tree_of(scales))
             return Quantized(tree, 0 if is_optax_probe(self.tree.tree) else of_all)

@@ -1,6 +1,5 @@
 """RMSProp."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,6 @@ from gradtx.base.numerics import (
 )
 from gradtx.combinators.chain import optimizer
 from gradtx.engine import Leaf, Moments, Scope, declare_state, per_leaf
-from gradtx.engine.storage import Storage
 from gradtx.optimizers.learning_rate import scale_by_learning_rate
 from gradtx.optimizers.sgd import optional_momentum
 
@@ -84,12 +82,11 @@ def scale_by_rms(
     """
 
     def init(leaves: Scope) -> ScaleByRmsState:
-        if centered and leaves.storage.has_scales:  # 8 bits cannot resolve their difference
-            leaves = dataclasses.replace(leaves, storage=Storage())
+        # 8 bits cannot resolve the difference of the centered form's two moments.
         return ScaleByRmsState(
             count=zero_count() if bias_correction else None,
-            mu=leaves.full(0) if centered else None,
-            nu=leaves.full(initial_scale, real=True),
+            mu=leaves.full(0, quantize=False) if centered else None,
+            nu=leaves.full(initial_scale, real=True, quantize=not centered),
         )
 
     def begin(state: ScaleByRmsState) -> tuple[ScaleByRmsState, dict[str, Any]]:

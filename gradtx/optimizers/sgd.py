@@ -138,8 +138,8 @@ def ema(
 
     def init(leaves: Scope) -> EmaState:
         # Adafactor asks for float32 by default, as Optax's does.
-        yields = leaves.storage.has_scales and accumulator_dtype == jnp.float32
-        return EmaState(zero_count(), leaves.full(0, None if yields else accumulator_dtype))
+        quantize = accumulator_dtype in (None, jnp.float32)
+        return EmaState(zero_count(), leaves.full(0, accumulator_dtype, quantize=quantize))
 
     def begin(state: EmaState) -> tuple[EmaState, dict[str, Any]]:
         count = increment(state.count)

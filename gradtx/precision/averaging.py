@@ -27,7 +27,7 @@ from gradtx.engine.state import instances
 from gradtx.precision.chain_end import at_chain_end
 from gradtx.precision.optax_chain import is_followed_in_optax_chain
 from gradtx.tree import FlatTree
-from gradtx.tree.paths import is_box, unbox
+from gradtx.tree.paths import is_box, require_alike, unbox
 
 
 @declare_state("average_weights", average="moment", count="count", inner_state="inner")
@@ -165,11 +165,6 @@ def averaged_params(state: PyTree, params: PyTree = None) -> PyTree:
         ]
         checks.require(not missing, "some leaves are frozen or integers, so pass params too.")
     else:
-        shapes = {
-            keys: jnp.shape(like.get(keys)) for keys in averages if is_trainable(like.get(keys))
-        }
-        checks.require(
-            shapes == {keys: x.shape for keys, x in averages.items()},
-            "params has other paths or shapes than the average.",
-        )
+        given = {k: x for k, x in like.arrays().items() if k in averages and is_trainable(x)}
+        require_alike({"the average": averages, "params": given}, "Pass the trained parameters.")
     return jax.tree.map(_copy, like.replace(averages))

@@ -20,7 +20,7 @@ import numpy as np
 from gradtx.base.checks import is_traced
 from gradtx.engine.storage import Place, Quantized
 from gradtx.precision.rounding import bits_of, draws, float_of
-from gradtx.tree.shards import Split, as_varying, with_auto_axes, zeros_of
+from gradtx.tree.shards import Split, as_varying, spec_of, split_of, with_auto_axes, zeros_of
 
 GROUP = 32
 _DROPPED = 19  # of float32's 23 bits of mantissa
@@ -130,9 +130,8 @@ def _decode(stored: Quantized, place: Place) -> jax.Array:
 def _on_any_mesh(function: Callable[..., Any], like: jax.Array, with_scales: bool) -> Any:
     """On an Explicit mesh, JAX would refuse to pad or regroup a sharded axis."""
     sharding = jax.typeof(like).sharding
-    split = tuple(() if axes is None else jax.tree.leaves(axes) for axes in sharding.spec)
-    of_scales = scales_split(like.shape, tuple(map(tuple, split)), sharding.mesh.shape)
-    specs = Quantized(sharding.spec, jax.P(*(axes or None for axes in of_scales)))
+    of_scales = scales_split(like.shape, split_of(sharding.spec, like.ndim), sharding.mesh.shape)
+    specs = Quantized(sharding.spec, spec_of(of_scales))
     return with_auto_axes(function, sharding.mesh, specs if with_scales else sharding.spec)
 
 

@@ -16,10 +16,19 @@ from gradtx.base.context import setting
 from gradtx.engine import Scope
 from gradtx.sharding.buckets import on_shards
 from gradtx.sharding.exchange import BlockFunction, Sharded, Work
-from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of, without_axes
+from gradtx.sharding.mesh import free_axes, size_of, split_further, without_axes
 from gradtx.sharding.owners import Owners
 from gradtx.tree import Axes, Keys
-from gradtx.tree.shards import Split, as_varying, mesh_axes_of, mesh_of, own_shard, with_auto_axes
+from gradtx.tree.shards import (
+    Split,
+    as_varying,
+    mesh_axes_of,
+    mesh_of,
+    own_shard,
+    spec_of,
+    split_of,
+    with_auto_axes,
+)
 
 # From this many elements on, matrices on an Auto mesh are taken to be sharded.
 _TOO_LARGE_TO_GATHER = 2**28

@@ -1,21 +1,14 @@
-"""Meshes and partition specs, whether a mesh's axes are Auto or Explicit."""
+"""Meshes and the choice of splits, whether a mesh's axes are Auto or Explicit."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from gradtx.base import checks
-from gradtx.tree.shards import MeshAxes, Split
-
-
-def as_axes(axis_name: Any) -> MeshAxes:
-    """One axis name, several or None, as a tuple."""
-    if axis_name is None:
-        return ()
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+from gradtx.tree.shards import MeshAxes, Split, as_axes
 
 
 def data_axes(mesh: Mesh, axis_name: Any) -> MeshAxes:
@@ -43,17 +36,6 @@ def mapped_size(axes: MeshAxes) -> int | None:
 
 def size_of(axes: MeshAxes, sizes: Mapping[Any, int]) -> int:
     return math.prod(sizes[axis] for axis in axes)
-
-
-def split_of(spec: Any, rank: int) -> Split:
-    return tuple(as_axes(entry) for entry in spec) + ((),) * (rank - len(spec))
-
-
-def spec_of(split: Split) -> PartitionSpec:
-    """The spec of `split`, without trailing Nones: `jit` would take those for another spec."""
-    while split and not split[-1]:
-        split = split[:-1]
-    return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in split))
 
 
 def without_axes(split: Split, dropped: Sequence[Hashable]) -> Split:

@@ -16,11 +16,11 @@ from gradtx.base.extras import is_instance
 from gradtx.engine.state import declaration_of, find_states, instances
 from gradtx.engine.storage import Quantized
 from gradtx.precision.quantization import scales_split
-from gradtx.sharding.mesh import free_axes, size_of, spec_of, split_further, split_of
+from gradtx.sharding.mesh import free_axes, size_of, split_further
 from gradtx.sharding.owners import Owners, block_state_splits
 from gradtx.tree import Axes, FlatTree, Keys
 from gradtx.tree.paths import is_box, is_hole
-from gradtx.tree.shards import MeshAxes, Split, broadcasts, mesh_axes_of
+from gradtx.tree.shards import MeshAxes, Split, broadcasts, mesh_axes_of, spec_of, split_of
 
 
 def given_splits(params: FlatTree, mesh: Mesh) -> dict[Keys, Split]:

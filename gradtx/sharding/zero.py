@@ -13,19 +13,20 @@ from gradtx.base.dtypes import is_array
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform
 from gradtx.engine.stage import Foreign
 from gradtx.sharding.matrices import collecting_owners
-from gradtx.sharding.mesh import (
-    as_axes,
-    free_axes,
-    mapped_size,
-    size_of,
-    spec_of,
-    split_further,
-    split_of,
-)
+from gradtx.sharding.mesh import free_axes, mapped_size, size_of, split_further
 from gradtx.sharding.owners import block_state_splits
 from gradtx.tree import FlatTree
 from gradtx.tree.patterns import values_by_leaf
-from gradtx.tree.shards import MeshAxes, Split, gathered, mesh_axes_of, own_shard
+from gradtx.tree.shards import (
+    MeshAxes,
+    Split,
+    as_axes,
+    gathered,
+    mesh_axes_of,
+    own_shard,
+    spec_of,
+    split_of,
+)
 
 
 def _given_splits(param_specs: PyTree, tree: FlatTree, among: tuple[int, ...]) -> dict[int, Split]:

@@ -15,6 +15,7 @@ from gradtx.engine.state import declaration_of, find_states, instances
 from gradtx.sharding.hosts import put
 from gradtx.train.parameters import refuse_model_state, refuse_objects, refuse_settings
 from gradtx.tree import FlatTree
+from gradtx.tree.paths import require_alike
 
 
 def shape_of(leaf: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
@@ -35,10 +36,9 @@ def in_place_of(params: PyTree, others: PyTree) -> PyTree:
     """`others`, with the boxes and dtypes of `params`."""
     refuse_objects("data_parallel", others)
     own, given = FlatTree(params), FlatTree(others)
-    shapes = [{k: jnp.shape(x) for k, x in tree.arrays().items()} for tree in (own, given)]
-    if differing := sorted(shapes[0].items() ^ shapes[1].items()):
-        path = "/".join(differing[0][0])
-        raise ValueError(f'data_parallel: params has another "{path}" than the state, or none.')
+    with checks.blaming("data_parallel"):
+        trees = {"the state": own.arrays(), "params": given.arrays()}
+        require_alike(trees, "Pass parameters of the state's model.")
     return typed_like(params, own.replace(given.arrays()))
 
 

@@ -18,7 +18,7 @@ from gradtx.engine import as_stage, as_transform
 from gradtx.optimizers.gradient_noise import NoiseTracker, track_noise
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.sharding.hosts import put
-from gradtx.sharding.mesh import as_axes, data_axes
+from gradtx.sharding.mesh import data_axes
 from gradtx.sharding.placement import Placement, given_splits
 from gradtx.sharding.topology import in_network_order
 from gradtx.train.arguments import (
@@ -43,7 +43,7 @@ from gradtx.train.step import Training
 from gradtx.tree import Axes, FlatTree
 from gradtx.tree.axis_spec import collecting_declarations
 from gradtx.tree.layouts import read_layouts
-from gradtx.tree.shards import with_auto_axes
+from gradtx.tree.shards import as_axes, with_auto_axes
 
 Keywords = Mapping[str, Any] | None
 

@@ -10,12 +10,12 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.base import PyTree
 from gradtx.data import batch_size_of, check_divides
-from gradtx.sharding.mesh import size_of, spec_of, without_axes
+from gradtx.sharding.mesh import size_of, without_axes
 from gradtx.train.microbatches import Grads, Means, mean_over_parts
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.replay import DATA, Replay, Weight
 from gradtx.tree.programs import names_axes
-from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of
+from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of, spec_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,8 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from gradtx.base import PyTree
-from gradtx.sharding.mesh import spec_of
-from gradtx.tree.shards import MeshAxes, Split
+from gradtx.tree.shards import MeshAxes, Split, spec_of
 
 _REMAT = ("remat2", "checkpoint")
 _OPENED = ("jit", "scan", *_REMAT)

@@ -20,7 +20,6 @@ from gradtx.optimizers.metrics import metrics as optimizer_metrics
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import first_masters, read_masters, write_masters
 from gradtx.precision.storage import storages
-from gradtx.sharding.mesh import spec_of
 from gradtx.train.frozen import unfrozen_scope
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.microbatches import Means
@@ -31,6 +30,7 @@ from gradtx.train.state import TrainState
 from gradtx.train.trained import gradient_tree, trained_leaves, with_trained_leaves
 from gradtx.tree import FlatTree
 from gradtx.tree.norms import norm_of_leaves
+from gradtx.tree.shards import spec_of
 from gradtx.tree.updates import apply_updates
 
 

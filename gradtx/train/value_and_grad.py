@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_trainable
 from gradtx.data import batch_size_of
-from gradtx.sharding.mesh import as_axes, mapped_size, size_of, split_of
+from gradtx.sharding.mesh import mapped_size, size_of
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.microbatches import Means, mean_over_parts
 from gradtx.train.noise import noise_norm
@@ -19,7 +19,7 @@ from gradtx.train.objective import Inputs, Objective, total
 from gradtx.train.parameters import refuse_settings
 from gradtx.train.trained import gradient_tree, trained_leaves, with_trained_leaves
 from gradtx.tree import FlatTree
-from gradtx.tree.shards import MeshAxes, mesh_of, with_auto_axes
+from gradtx.tree.shards import MeshAxes, as_axes, mesh_of, split_of, with_auto_axes
 
 
 @checks.checked

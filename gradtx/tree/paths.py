@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 from gradtx.base import MaskedNode, PyTree, checks
 from gradtx.base.extras import is_instance
@@ -102,6 +103,18 @@ class FlatTree:
     def replace(self, changes: Mapping[Keys, Any]) -> PyTree:
         """This tree with some leaves changed."""
         return self.rebuild(map(changes.get, self.keys, self.leaves))
+
+
+def require_alike(trees: Mapping[str, Mapping[Keys, Any]], advice: str) -> None:
+    """Refuse two named sets of leaves that differ in a path or a shape."""
+    first, second = ({k: np.shape(x) for k, x in leaves.items()} for leaves in trees.values())
+    for keys in first | second:
+        if first.get(keys) != second.get(keys):
+            one, other = trees
+            raise ValueError(
+                f'{checks.caller()}: "{"/".join(keys)}" has shape {first.get(keys)} in {one} but '
+                f"{second.get(keys)} in {other}. {advice}"
+            )
 
 
 def leaf_paths(tree: PyTree) -> list[str]:

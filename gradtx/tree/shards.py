@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.base import PyTree
 
@@ -14,6 +14,24 @@ MeshAxes: TypeAlias = tuple[Any, ...]
 
 # For each dimension of a leaf, the mapped axes that it is split over. Empty for a whole leaf.
 Split: TypeAlias = tuple[MeshAxes, ...]
+
+
+def as_axes(axis_name: Any) -> MeshAxes:
+    """One axis name, several or None, as a tuple."""
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def split_of(spec: Any, rank: int) -> Split:
+    return tuple(as_axes(entry) for entry in spec) + ((),) * (rank - len(spec))
+
+
+def spec_of(split: Split) -> PartitionSpec:
+    """The spec of `split`, without trailing Nones: `jit` would take those for another spec."""
+    while split and not split[-1]:
+        split = split[:-1]
+    return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in split))
 
 
 def mesh_axes_of(split: Sequence[MeshAxes]) -> MeshAxes:

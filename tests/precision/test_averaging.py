@@ -105,7 +105,7 @@ def test_what_it_cannot_see_or_tell_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             gradtx.averaged_params(state)
-    with pytest.raises(ValueError, match="other paths"):
+    with pytest.raises(ValueError, match="in the average but None in params"):
         gradtx.averaged_params(tx.init(params), {"params": params})
 
 
