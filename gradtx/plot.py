@@ -96,7 +96,8 @@ def noise_scale(history: Sequence[Any], batch_size: Any = None, ax: Any = None) 
     """
     if any(isinstance(x, Mapping) and "noise_scale" not in x for x in history):
         raise ValueError("noise_scale: the metrics have none. Give data_parallel noise_scale=True.")
-    values = np.array([x["noise_scale"] if isinstance(x, Mapping) else x for x in history], float)
+    scales = [x["noise_scale"] if isinstance(x, Mapping) else x for x in history]
+    values = np.fromiter(map(float, scales), float)
     ax, steps = _axes(ax), np.arange(1, len(values) + 1)
     ax.plot(steps, np.where((values > 0) & (values < np.inf), values, np.nan), label="noise scale")
     if batch_size is not None:

@@ -34,12 +34,19 @@ def _coupled(a: jax.Array, least: float) -> tuple[jax.Array, jax.Array]:
     """`A^½` and `A^−½` by coupled Newton-Schulz steps, for eigenvalues from `least` to 1."""
     identity = jnp.zeros_like(a) + jnp.eye(len(a), dtype=a.dtype)
 
+    def factor_for(product: jax.Array, s: jax.Array) -> jax.Array:
+        return 1.5 * s * identity - 0.5 * s**3 * product
+
     def step(carry: tuple[jax.Array, jax.Array], s: jax.Array) -> tuple[Any, None]:
         root, inverse = carry
-        factor = 1.5 * s * identity - 0.5 * s**3 * times(inverse, root)
+        factor = factor_for(times(inverse, root), s)
         return (times(root, factor), times(factor, inverse)), None
 
-    return jax.lax.scan(step, (a, identity), jnp.asarray(_stretches(math.sqrt(least)), a.dtype))[0]
+    # Outside the loop, the first step needs one product, and the last drops a root left unused.
+    stretches = jnp.asarray(_stretches(math.sqrt(least)), a.dtype)
+    first = factor_for(a, stretches[0])
+    carry, _ = jax.lax.scan(step, (times(a, first), first), stretches[1:-1])
+    return step(carry, stretches[-1])[0]
 
 
 def inverse_roots(a: jax.Array, eighth: bool) -> tuple[jax.Array, jax.Array | None]:

@@ -1,17 +1,19 @@
 """A report of each layer's norms."""
 
+import functools
 import html
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from gradtx.base import PyTree, checks
 from gradtx.base.tables import table_text
-from gradtx.engine import Leaf, Moments, per_leaf
+from gradtx.engine import Flow, Leaf, Moments
+from gradtx.engine.leaf_step import LeafStep, RuleCall, run_rules
 from gradtx.sharding.hosts import from_all_processes
-from gradtx.tree import AxesByGlob, Choice
+from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, Selection
 
 _HEADER = ["layer", "‖w‖", "‖g‖", "‖w‖/‖g‖", ""]
 
@@ -58,8 +60,12 @@ def _measure(g: jax.Array, leaf: Leaf) -> tuple[jax.Array, Moments]:
     return g, {"norms": leaf.norms(g)[0]}
 
 
-class _Norms(NamedTuple):
-    norms: dict[str, jax.Array]
+@functools.partial(jax.jit, static_argnames="axes")
+def _norms(arrays: list[jax.Array], axes: Axes) -> list[jax.Array]:
+    """Like leaves share one program. It returns only the norms, so it copies no leaf."""
+    calls = [RuleCall(_measure, axes=axes, record="norms")]
+    steps = (LeafStep(calls, x, None, x.shape, ((),) * x.ndim) for x in arrays)
+    return [run_rules(step).moments[0]["norms"] for step in steps]
 
 
 def _on_host(norms: jax.Array) -> np.ndarray:
@@ -113,11 +119,16 @@ def layer_report(
         not checks.is_traced(*jax.tree.leaves((params, grads))),
         "it cannot run under jit. Return the gradient from the jitted function, and call it there.",
     )
-    tx = per_leaf(_measure, exclude=exclude, stacked=stacked, axes=axes, record="norms")
-    of_grads, of_weights = (tx.update(x, _Norms({}), params)[1].norms for x in (grads, params))
+    flow, spec = Flow("layer_report", grads, params, {}), AxisSpec.of(stacked, axes)
+    tree, declared = flow.tree, spec.declared(flow.tree, flow.scope.active)
+    excluded = Selection.of("exclude", exclude, spec, default=False).pick(tree, flow.scope.active)
+    norms = {
+        tree.paths[index]: _norms([flow.params[index], grad], declared[index])
+        for index, grad in flow.values(flow.scope.apart_from(excluded)).items()
+    }
     report = LayerReport()
-    for path, norms in of_grads.items():
-        w, g = _on_host(of_weights[path]), _on_host(norms)
+    for path, pair in norms.items():
+        w, g = map(_on_host, pair)
         report += [_row(path, at, float(w[at]), float(g[at])) for at in np.ndindex(w.shape)]
     broken = [row for row in report if not math.isfinite(row["weight_norm"] + row["grad_norm"])]
     moving = [row for row in report if row["weight_norm"] and row["grad_norm"]]

@@ -18,7 +18,6 @@ from gradtx.tree.paths import FlatTree, require_alike
 def _climb(
     loss: Loss,
     microbatches: int,
-    seed: int,
     weights: Weights,
     batch: PyTree,
     epsilon: float,
@@ -27,12 +26,19 @@ def _climb(
     stride: float,
 ) -> Any:
     """`place` is in units of the box, from −1 to 1."""
-    place = [jnp.clip(z + stride * up, -1, 1) for z, up in zip(place, uphill, strict=True)]
+    pairs = zip(place, uphill, strict=True)
+    place = [jnp.clip(z + stride * up.astype(z.dtype), -1, 1) for z, up in pairs]
     moved = [w + epsilon * (jnp.abs(w) + 1) * z for w, z in zip(weights, place, strict=True)]
     value, grads = loss.value_and_grad(microbatches)(moved, batch)
-    # At an exact minimum the gradient points nowhere.
-    pairs = zip(grads, random_like(weights, seed), strict=True)
-    return value, place, [jnp.sign(jnp.where(grad == 0, draw, grad)) for grad, draw in pairs]
+    # At an exact minimum the gradient points nowhere, so the last direction stays.
+    pairs = zip(grads, uphill, strict=True)
+    return value, place, [jnp.where(g == 0, up, jnp.sign(g).astype(up.dtype)) for g, up in pairs]
+
+
+def _first_climb(loss: Loss, seed: int, weights: Weights, batch: PyTree) -> tuple[Weights, Weights]:
+    """The centre of the box, and a random direction."""
+    signs = [jnp.sign(draw).astype(jnp.int8) for draw in random_like(weights, seed)]
+    return list(map(jnp.zeros_like, weights)), signs
 
 
 @checks.checked
@@ -68,16 +74,15 @@ def keskar_sharpness(
     """
     landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
     checks.require(not any(map(jnp.iscomplexobj, landscape.weights)), "params must be real.")
-    climb = functools.partial(landscape.compiled(_climb, microbatches, seed), epsilon)
-    centre = list(map(jnp.zeros_like, landscape.weights))
-    start, place, uphill = climb(centre, centre, 0.0)
+    climb = functools.partial(landscape.compiled(_climb, microbatches), epsilon)
+    start, place, uphill = climb(*landscape.compiled(_first_climb, seed)(), 0.0)
     checks.require(
         math.isfinite(start) and start > -1, f"the loss must be finite and above −1, not {start}."
     )
     highest, stride = float(start), 2.0
     for _ in range(iterations):
         loss, *reached = climb(place, uphill, stride)
-        if loss > highest:
+        if float(loss) > highest:
             highest, (place, uphill) = float(loss), reached
         else:
             stride /= 4

@@ -9,11 +9,13 @@ from typing import Any, Literal
 import numpy as np
 
 from gradtx.base import checks
+from gradtx.optimizers.adafactor import adafactor
 from gradtx.optimizers.adagrad import adagrad
 from gradtx.optimizers.adam import adam, adamw
 from gradtx.optimizers.muon import muon
 from gradtx.optimizers.rmsprop import rmsprop
 from gradtx.optimizers.sgd import nesterov, sgd
+from gradtx.optimizers.shampoo import shampoo
 from gradtx.optimizers.trust_ratio import lamb, lars
 
 # The power of the batch's growth by which each rule multiplies the learning rate.
@@ -21,17 +23,13 @@ RATE_POWERS = {"linear": 1.0, "sqrt": 0.5, "sde": 0.5}
 
 _DECAY_OF_RATE = {"learning_rate": "weight_decay", "adam_learning_rate": "adam_weight_decay"}
 _AVERAGES = ("b1", "b2", "decay", "beta", "adam_b1", "adam_b2")
-_EPSILON_POWERS = {"eps": -0.5, "eps_root": -1.0, "adam_eps_root": -1.0}
+_EPSILON_POWERS = {"eps": -0.5, "eps_root": -1.0, "adam_eps": -0.5, "adam_eps_root": -1.0}
 _STEPS = ("warmup_steps", "decay_steps", "total_steps")
 # Arguments that give away whose settings these are.
 _OF_LAYERWISE = {"trust_coefficient", "trust_ratio_mask", "denominator", "min_ratio", "max_ratio"}
 _OF_EPS_IN_SQRT = {"decay", "centered", "initial_scale", "initial_accumulator_value"}
-_KEYS = set(_STEPS).union(
-    *(
-        inspect.signature(optimizer).parameters
-        for optimizer in (sgd, nesterov, adagrad, rmsprop, adam, adamw, lars, lamb, muon)
-    )
-)
+_OPTIMIZERS = sgd, nesterov, adagrad, rmsprop, adam, adamw, adafactor, lars, lamb, muon, shampoo
+_KEYS = set(_STEPS).union(*(inspect.signature(each).parameters for each in _OPTIMIZERS))
 
 
 @checks.checked
@@ -50,13 +48,13 @@ def rescale(
     | `rule` | For | `η` | `λ` | `β₁`, `β₂` | `ε` | Steps |
     |---|---|---|---|---|---|---|
     | `"linear"` | SGD | `κη` | same | same | same | `/κ` |
-    | `"sqrt"` | Adam, Muon | `√κ·η` | `√κ·λ` | same | same | `/κ` |
+    | `"sqrt"` | Adam, Adafactor, Muon, Shampoo | `√κ·η` | `√κ·λ` | same | same | `/κ` |
     | `"sde"` | Adam, RMSProp | `√κ·η` | `√κ·λ` | `β^κ` | `ε/√κ` | `/κ` |
 
     `λ` keeps the decay for each example, `ηλ/B`, as it was, also when the learning rate is capped.
     It raises a ValueError rather than return settings that cannot train. An `ε` under the root, as
-    RMSProp's is by default, is divided by `κ`. Only what you list is scaled, so list the defaults
-    too.
+    RMSProp's is by default, is divided by `κ`. Adafactor's `weight_decay_rate` has no factor `η`,
+    so it grows by `κ`. Only what you list is scaled, so list the defaults too.
 
     Args:
         settings: Any of the optimizers' arguments, as numbers and not schedules, and
@@ -81,7 +79,7 @@ def rescale(
     new = dict(settings)
     layerwise = layerwise or bool(given.keys() & _OF_LAYERWISE)
     new |= _rates(given, growth, RATE_POWERS[rule], cap, layerwise)
-    new |= _steps(given, growth, keep_warmup_steps)
+    new |= _steps(given, growth, keep_warmup_steps) | _adafactor(given, growth)
     for key in given.keys() & _AVERAGES:
         decay = checks.decay(key, given[key])
         if rule == "sde":
@@ -105,7 +103,7 @@ def _check_keys(settings: Mapping[str, Any]) -> None:
         if key not in _KEYS:
             alike = difflib.get_close_matches(str(key), _KEYS, n=1)
             raise ValueError(
-                f"rescale: {key!r} is no optimizer's argument, so it would be left unscaled. "
+                f"rescale: {key!r} is no optimizer's argument that it knows how to scale. "
                 f"Use their names, such as {(alike or ['learning_rate'])[0]!r}."
             )
         if callable(value) and key in (*_DECAY_OF_RATE, *_DECAY_OF_RATE.values()):
@@ -133,6 +131,17 @@ def _rates(
                 f"the learning rate {rate:.3g} times {decay_key}={new[decay_key]:.3g} would erase "
                 "the weights in one step. Use a smaller to_batch, or less decay.",
             )
+    return new
+
+
+def _adafactor(given: dict[str, Any], growth: float) -> dict[str, float]:
+    new = {}
+    if "weight_decay_rate" in given:
+        decay = checks.non_negative("weight_decay_rate", given["weight_decay_rate"]) * growth
+        checks.require(decay < 1, f"weight_decay_rate={decay:.3g} would erase the weights.")
+        new["weight_decay_rate"] = decay
+    if "decay_offset" in given:
+        new["decay_offset"] = round(checks.finite("decay_offset", given["decay_offset"]) / growth)
     return new
 
 

@@ -1,6 +1,7 @@
 """Splitting an optimizer's state and work inside the user's own `pmap` or `shard_map`."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -140,6 +141,7 @@ def state_specs(
     arrays = tuple(index for index, leaf in enumerate(tree.leaves) if is_array(leaf))
     given = _given_splits(param_specs, tree, arrays)
 
+    @functools.cache
     def shapes_with(mapped: MeshAxes) -> PyTree:
         """One device's state if only the `mapped` axes had more than one device."""
         now = {axis: size if axis in mapped else 1 for axis, size in sizes.items()}

@@ -58,6 +58,26 @@ def test_layerwise_decay_and_warm_up_in_steps():
     assert gradtx.rescale({"warmup_steps": 1}, 1, 64) == {"warmup_steps": 1}
 
 
+def test_adafactor_decays_as_much_over_the_same_examples():
+    def weight_after(steps, settings):
+        tx, w = gradtx.adafactor(**settings), 1.0
+        state = tx.init(w)
+        for _ in range(steps):
+            updates, state = tx.update(0.0, state, w)
+            w = gradtx.apply_updates(w, updates)
+        return float(w)
+
+    old = {"learning_rate": 0.01, "weight_decay_rate": 1e-3, "decay_offset": -400}
+    new = gradtx.rescale(old, 64, 256)
+    assert new["decay_offset"] == -100
+    assert weight_after(2, new) == pytest.approx(weight_after(8, old), abs=2e-5)
+
+
+def test_shampoo_keeps_its_blocks():
+    old = {"learning_rate": 0.01, "block_size": 256, "stronger": True, "adam_eps": 1e-8}
+    assert gradtx.rescale(old, 64, 256) == old | {"learning_rate": 0.02}
+
+
 @pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
@@ -67,6 +87,7 @@ def test_layerwise_decay_and_warm_up_in_steps():
         ({"total_steps": 63}, {}, "under one step"),
         ({"warmup_steps": 50, "total_steps": 640}, {"keep_warmup_steps": True}, "fill the run"),
         ({"learning_rate": 0.2, "weight_decay": 0.1}, {}, "erase the weights"),
+        ({"weight_decay_rate": 0.1}, {}, "erase the weights"),
         ({"b2": 0.999}, {"rule": "sde", "from_batch": 1e8}, "round to 1"),
         ({}, {"rule": "cubic"}, "rule must be"),
         ({}, {"from_batch": 0}, "from_batch must be"),
