@@ -16,12 +16,12 @@ from benchmarks.timing import table
 MLP = WORKLOADS["mlp"]
 
 
-def _first(rows: int, data: Any) -> Any:
-    return jax.tree.map(lambda x: x[:rows], data)
+def _first(count: int, data: Any) -> Any:
+    return jax.tree.map(lambda x: x[:count], data)
 
 
 def stability(folder: Path, figure: Figure) -> str:
-    """Accuracy against the batch size, with the same, a scaled and a capped rate"""
+    """Accuracy against the batch size, with the same, a scaled and a capped learning rate"""
 
     def optimizer(trainer: Trainer, rate: Any) -> Any:
         warmup = trainer.steps // 10
@@ -30,14 +30,17 @@ def stability(folder: Path, figure: Figure) -> str:
     short, sizes, rate = dataclasses.replace(MLP, epochs=5), 32 * 2 ** np.arange(8), 0.02
     trainers = [Trainer(short, folder, int(size), optimizer) for size in sizes]
     base, settings = trainers[0], {"rate": rate}
-    rows = _first(4096, base.splits["training"])
-    first = gradtx.sharpness(MLP.loss, base.start(settings, 0).params, rows)
+    batch = _first(4096, base.splits["training"])
+    first = gradtx.sharpness(MLP.loss, base.start(settings, 0).params, batch)
     warm, _ = base.advance(settings, base.start(settings, 0), base.order(0, base.steps // 10))
-    top = gradtx.sharpness(MLP.loss, warm.params, rows)
+    top = gradtx.sharpness(MLP.loss, warm.params, batch)
     limit = gradtx.max_stable_learning_rate(top, 0.9)
     axes, scaled = figure.subplots(), rate * sizes / 32
-    rules = {"the same rate": [rate] * len(sizes), "rate ∝ batch": scaled.tolist()}
-    rules["rate ∝ batch, capped at half the limit"] = np.minimum(scaled, limit / 2).tolist()
+    rules = {
+        "the same learning rate": [rate] * len(sizes),
+        "learning rate ∝ batch": scaled.tolist(),
+    }
+    rules["∝ batch, capped at half the limit"] = np.minimum(scaled, limit / 2).tolist()
     rows, known = [], {}
     for (name, rates), style in zip(rules.items(), ["o-", "s-", "x--"], strict=True):
         for trainer, own in zip(trainers, rates, strict=True):
@@ -48,7 +51,7 @@ def stability(folder: Path, figure: Figure) -> str:
         axes.semilogx(sizes, accuracies, style, label=name)
         rows.append([name, *(f"{value:.1f}" for value in accuracies)])
     axes.axvline(
-        32 * limit / rate, color="gray", linestyle=":", label="the scaled rate meets the limit"
+        32 * limit / rate, color="gray", linestyle=":", label="the scaled one meets the limit"
     )
     axes.set(xlabel="batch size", ylabel="validation accuracy, %", ylim=(70, 91))
     axes.set_xticks(sizes, map(str, sizes))

@@ -1,4 +1,4 @@
-"""What the gradient's noise is, and what momentum and a falling rate do to it."""
+"""What the gradient's noise is, and what momentum and a falling learning rate do to it."""
 
 from pathlib import Path
 from typing import Any
@@ -97,13 +97,12 @@ def momentum(folder: Path, figure: Figure) -> str:
     return (
         f"At β = 0.9 the variance is {shares[3]:.3f} of one batch's, where the formula gives "
         f"{0.1 / 1.9:.3f}. In 30 steps at one learning rate, the path travels {losses[0]:.1f} "
-        "across the "
-        f"valley without momentum and {losses[1]:.1f} with it."
+        f"across the valley without momentum and {losses[1]:.1f} with it."
     )
 
 
 def floor(folder: Path, figure: Figure) -> str:
-    """The loss above its minimum, with fixed and falling rates"""
+    """The loss above its minimum, with fixed and falling learning rates"""
     data, decay, steps = datasets.digits()[0], 0.01, 20_000
     x, y = jnp.asarray(data["image"].reshape(-1, 64)), jnp.asarray(data["label"])
 
@@ -116,9 +115,9 @@ def floor(folder: Path, figure: Figure) -> str:
     shown = np.unique(np.geomspace(1, steps, 300).astype(int))
     axes, rows = figure.subplots(), []
     for name, size, rate in [
-        ("fixed rate, batch 8", 8, 0.3),
-        ("fixed rate, batch 64", 64, 0.3),
-        ("rate falling as 1/t, batch 8", 8, gradtx.inverse_power_schedule(0.3, 1, 300)),
+        ("fixed learning rate, batch 8", 8, 0.3),
+        ("fixed learning rate, batch 64", 64, 0.3),
+        ("learning rate falling as 1/t, batch 8", 8, gradtx.inverse_power_schedule(0.3, 1, 300)),
     ]:
         batches = np.random.default_rng(0).choice(len(y), (steps, size))
         path = _path(gradtx.sgd(rate), jax.grad(loss), jnp.zeros((64, 10)), batches)

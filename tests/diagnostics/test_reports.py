@@ -38,6 +38,15 @@ def test_what_limits_the_rate():
     assert gradtx.layer_report(PARAMS, GRADS, stacked="blocks", exclude=gradtx.vectors) == []
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("spec", [jax.P("data"), jax.P(None, "data")])
+def test_sharded_leaves_give_the_same_report(kind, spec):
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",), (kind,)), spec)
+    whole = [{"blocks": tree["blocks"]} for tree in (PARAMS, GRADS)]
+    report = gradtx.layer_report(*jax.device_put(whole, sharding), stacked="blocks")
+    assert [(row["weight_norm"], row["grad_norm"]) for row in report] == [(5, 1), (50, 100)]
+
+
 def test_boxed_and_narrow_parameters():
     params = nnx.state(nnx.Linear(300, 1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     report = gradtx.layer_report(params, jax.tree.map(jnp.ones_like, params))
