@@ -21,7 +21,7 @@ def _first(count: int, data: Any) -> Any:
 
 
 def stability(folder: Path, figure: Figure) -> str:
-    """Accuracy against the batch size, with the same, a scaled and a capped learning rate"""
+    """Accuracy against the batch size, with a fixed, scaled or capped learning rate"""
 
     def optimizer(trainer: Trainer, rate: Any) -> Any:
         warmup = trainer.steps // 10

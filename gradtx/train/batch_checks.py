@@ -47,7 +47,8 @@ def _dependences(
     except (TypeError, ValueError):  # a loss for one batch size only, of which nothing is learnt
         return [], []
     leaves = range(len(jax.tree.leaves(part)))
-    given = [Dependence(trained=True)] * len(weights) + [Dependence(frozenset([i])) for i in leaves]
+    given = [Dependence(trained=True, smooth=True)] * len(weights)
+    given += [Dependence(frozenset([index])) for index in leaves]
     found = dependences(small, large, given) or []
     return found[: len(terms)], found[len(terms) :]
 

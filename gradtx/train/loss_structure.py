@@ -8,9 +8,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+
+from gradtx.tree.programs import called_by, carried_inputs, is_only_added_to
 
 _SUMS = {"reduce_sum", "dot_general", "scatter-add", "scatter_add"}
 _EXTREMES = {
@@ -24,6 +25,8 @@ _MOVES = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "sto
 _RISING = {"concatenate", "stack", "sqrt", "log", "exp", "mul", "div", "add"}
 _CURVED = {"sqrt", "rsqrt", "log", "log1p", "exp", "pow", "integer_pow", "square", "abs", "tanh"}
 _ARITHMETIC = {"sub", "div", "mul"}
+_RANKING = ("sort", "top_k", "approx_top_k")
+_RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 _COLLECTIVES = ("all_gather", "psum", "ppermute", "all_to_all", "pmax", "pmin")
 
 
@@ -33,6 +36,7 @@ class Dependence(NamedTuple):
     Attributes:
         data: The leaves of the batch that it depends on.
         trained: Whether it depends on the parameters.
+        smooth: Whether a gradient reaches it, as none does through an integer such as an argmax.
         degree: It grows like this power of the batch size: 0 for a mean, 1 for a sum.
         statistic: For a batch statistic, "sum", "max" or "min".
         divisors: For each count that it is a mean over, the leaves of the batch that give it.
@@ -46,6 +50,7 @@ class Dependence(NamedTuple):
 
     data: frozenset[int] = frozenset()
     trained: bool = False
+    smooth: bool = False
     degree: int | None = 0
     statistic: str | None = None
     divisors: frozenset[frozenset[int]] = frozenset()
@@ -81,29 +86,42 @@ def dependences(small: Any, large: Any, inputs: Sequence[Dependence]) -> list[De
             grown = [_growth(*pair) > 1 for pair in zip(eqn.invars, twin.invars, strict=True)]
             outputs = zip(eqn.outvars, map(_growth, eqn.outvars, twin.outvars), strict=True)
             found = [_result(eqn, given, grown, *output) for output in outputs]
-            if _ranks_examples(eqn, twin) and given[0].trained and not given[0].gathered:
-                cause = "ranks the examples, as a median or hard-example mining does"
+            if given and not given[0].gathered and (cause := _reordering(eqn, twin, given[0])):
                 found = [each._replace(mixed=cause) for each in found]
         known |= zip(eqn.outvars, found, strict=True)
     return list(map(read, small.outvars, large.outvars))
 
 
-def _ranks_examples(eqn: Any, twin: Any) -> bool:
-    """Integers do not count, since an MoE sorts its tokens only to group them."""
-    if eqn.primitive.name not in ("sort", "top_k", "approx_top_k"):
-        return False
-    names = "dimension", "axis", "reduction_dimension"
-    axis = next((eqn.params[name] for name in names if name in eqn.params), -1)
-    small, large = eqn.invars[0].aval, twin.invars[0].aval
-    return jnp.issubdtype(small.dtype, jnp.inexact) and small.shape[axis] != large.shape[axis]
+def _doubled_axes(var: Any, twin: Any) -> set[int]:
+    shapes = (getattr(each.aval, "shape", ()) for each in (var, twin))
+    return {axis for axis, (n, m) in enumerate(zip(*shapes, strict=False)) if 0 < 2 * n == m}
+
+
+def _reordering(eqn: Any, twin: Any, operand: Dependence) -> str | None:
+    """How an operation along the examples makes their order or their neighbours count."""
+    name, var = eqn.primitive.name, eqn.invars[0]
+    if not (operand.trained and (examples := _doubled_axes(var, twin.invars[0]))):
+        return None
+    if name in _RANKING + _RUNNING + ("rev",):
+        names = "dimension", "dimensions", "axis", "reduction_dimension"
+        axes = next((eqn.params[key] for key in names if key in eqn.params), -1)
+        if examples.isdisjoint(np.ravel(axes) % var.aval.ndim):
+            return None
+    # An MoE sorts and counts its tokens' choices only to group them, and those have no gradient.
+    if name in _RANKING and jnp.issubdtype(var.aval.dtype, jnp.inexact):
+        return "ranks the examples, as a median or hard-example mining does"
+    if not (operand.smooth and operand.data):
+        return None
+    if name in _RUNNING:
+        return "takes a running sum or maximum over the examples, as Cox's likelihood does"
+    # Halves of a batch that the loss itself joined, as DPO's does, double with it.
+    is_shift = name == "slice" and examples - _doubled_axes(eqn.outvars[0], twin.outvars[0])
+    return "picks examples by their place in the batch" if is_shift or name == "rev" else None
 
 
 def _bodies(eqn: Any) -> list[Any]:
     """The functions that an operation calls. A scatter's is only how it combines."""
-    inner = [
-        value for value in jax.tree.leaves(list(eqn.params.values())) if hasattr(value, "eqns")
-    ]
-    return [] if eqn.primitive.name.startswith("scatter") else inner
+    return [] if eqn.primitive.name.startswith("scatter") else called_by(eqn)
 
 
 def _through(eqn: Any, twin: Any, given: list[Dependence], bodies: list[Any]) -> list[Dependence]:
@@ -113,13 +131,39 @@ def _through(eqn: Any, twin: Any, given: list[Dependence], bodies: list[Any]) ->
     found: list[Any] = [dependences(small, large, given[is_branch:]) for small, large in pairs]
     if not found or any(each is None or len(each) != len(eqn.outvars) for each in found):
         return [unknown] * len(eqn.outvars)
-    # What a loop over the examples carries is reduced in a way that its body does not show.
-    over_examples = eqn.params.get("length") != twin.params.get("length")
+    if eqn.params.get("length") != twin.params.get("length"):
+        return _over_examples(eqn, pairs[0], found[0], unknown)
     results = []
-    for out, other, *choices in zip(eqn.outvars, twin.outvars, *found, strict=True):
-        choices = [each for each in choices if each.data or each.trained] or choices
-        is_known = len(set(choices)) == 1 and not (over_examples and _growth(out, other) <= 1)
-        results.append(choices[0] if is_known else unknown)
+    for choices in zip(*found, strict=True):
+        varying = [each for each in choices if each.data or each.trained] or choices
+        results.append(varying[0] if len(set(varying)) == 1 else unknown)
+    return results
+
+
+def _over_examples(
+    scan: Any, bodies: Any, first: list[Dependence], unknown: Dependence
+) -> list[Dependence]:
+    """The outputs of a scan over examples or chunks of them, from those of its `first` round."""
+    small, large = bodies
+    body, carried = getattr(small, "jaxpr", small), carried_inputs(scan)
+    # Each input stands in for a leaf of the batch, to see which outputs it reaches.
+    marks = [Dependence(frozenset([index])) for index in range(len(body.invars))]
+    reach = dependences(small, large, marks)
+    learnt = {i for i, new in zip(carried, first, strict=False) if new.smooth and new.data}
+    results = []
+    for index, (value, reached) in enumerate(zip(first, reach or (), strict=True)):
+        others = set(carried) - set(carried[index : index + 1])
+        is_sum = index < len(carried) and is_only_added_to(
+            body, body.invars[carried[index]], body.outvars[index]
+        )
+        if is_sum and (value.data or value.trained) and not reached.data & others & learnt:
+            degree = None if value.degree is None else value.degree + 1
+            value = value._replace(statistic="sum", degree=degree)
+        elif index < len(carried):
+            value = unknown
+        elif reached.data & learnt:
+            value = value._replace(mixed="carries a value from one example to the next in a loop")
+        results.append(value)
     return results
 
 
@@ -136,6 +180,7 @@ def _joined(given: Sequence[Dependence]) -> Dependence:
     return Dependence(
         data=frozenset().union(*(each.data for each in given)),
         trained=any(each.trained for each in given),
+        smooth=any(each.smooth for each in given),
         mixed=_first(each.mixed for each in given),
         normalised=any(each.normalised for each in given),
         rounded=any(each.rounded for each in given),
@@ -160,6 +205,10 @@ def _result(
 ) -> Dependence:
     name, dtype = eqn.primitive.name, getattr(out.aval, "dtype", bool)
     value = _joined(given)._replace(degree=0 if dtype == np.bool_ else _degree(name, given))
+    is_float = jnp.issubdtype(dtype, jnp.inexact)
+    value = value._replace(smooth=value.smooth and is_float and name != "stop_gradient")
+    if name == "dynamic_slice" and growth <= 1 and grown[0]:  # a loop's `x[i]`
+        return given[0]
     if name.startswith(_COLLECTIVES):
         return value._replace(degree=None, gathered=True)
     kept = [each for each in given if growth <= 1 or not each.statistic]
@@ -169,7 +218,6 @@ def _result(
     )
     if name == "div" and given[0].trained and _is_count(given[1]):
         value = value._replace(divisors=frozenset([given[1].data]))
-    is_float = jnp.issubdtype(dtype, jnp.inexact)
     if growth > 1:
         if any(
             each.statistic == "sum" and each.trained and is_float and name in _ARITHMETIC

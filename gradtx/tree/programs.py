@@ -7,14 +7,15 @@ from typing import Any
 import jax
 
 
-def _inside(eqn: Any) -> list[Any]:
+def called_by(eqn: Any) -> list[Any]:
+    """The programs inside an operation."""
     return [each for each in jax.tree.leaves(list(eqn.params.values())) if hasattr(each, "eqns")]
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in _inside(eqn):
+        for inner in called_by(eqn):
             yield from _equations(inner)
 
 
@@ -22,7 +23,7 @@ def flops(jaxpr: Any) -> int:
     """Those of matrix products and convolutions, over all devices. A `while` loop counts once."""
     total = 0
     for eqn in jaxpr.eqns:
-        name, params, inner = eqn.primitive.name, eqn.params, list(map(flops, _inside(eqn)))
+        name, params, inner = eqn.primitive.name, eqn.params, list(map(flops, called_by(eqn)))
         if name == "dot_general":
             left, (summed, _) = eqn.invars[0].aval, params["dimension_numbers"][0]
             total += 2 * eqn.outvars[0].aval.size * math.prod(left.shape[a] for a in summed)
@@ -66,3 +67,31 @@ def constant_outputs(jaxpr: Any) -> list[bool]:
         if any(not hasattr(var, "val") and var in varying for var in eqn.invars):
             varying.update(eqn.outvars)
     return [hasattr(var, "val") or var not in varying for var in jaxpr.jaxpr.outvars]
+
+
+def carried_inputs(scan: Any) -> list[int]:
+    """The positions of a scan's carry among its inputs. It comes first among the outputs."""
+    body = getattr(scan.params["jaxpr"], "jaxpr", scan.params["jaxpr"])
+    inputs, outputs = (
+        sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+        for outer, inner in ((scan.invars, body.invars), (scan.outvars, body.outvars))
+    )
+    return list(range(inputs - outputs, inputs))
+
+
+def is_only_added_to(jaxpr: Any, var: Any, result: Any) -> bool:
+    """Whether `result` is `var` plus terms, and nothing else reads `var`."""
+    uses = [(eqn, i) for eqn in jaxpr.eqns for i, each in enumerate(eqn.invars) if each is var]
+    if var is result or len(uses) != 1:
+        return var is result
+    ((eqn, position),) = uses
+    name = eqn.primitive.name
+    if name in ("add", "convert_element_type") or (name, position) == ("sub", 0):
+        return is_only_added_to(jaxpr, eqn.outvars[0], result)
+    return any(
+        is_only_added_to(body, body.invars[position], inner)
+        and is_only_added_to(jaxpr, outer, result)
+        for body in (getattr(each, "jaxpr", each) for each in called_by(eqn))
+        if len(body.invars) == len(eqn.invars) and len(body.outvars) == len(eqn.outvars)
+        for inner, outer in zip(body.outvars, eqn.outvars, strict=True)
+    )

@@ -136,7 +136,46 @@ def positive(batch):
     return (batch["y"][:, 0] > 0).astype(float)
 
 
+def in_chunks(params, batch, remat=jax.checkpoint):
+    """The masked sum, the mask's count and the plain sum, two examples at a time."""
+
+    def add(totals, chunk):
+        losses, mask = per_example(params, chunk), positive(chunk)
+        return (totals[0] + losses @ mask, totals[1] + mask.sum(), totals[2] + losses.sum()), None
+
+    chunks = jax.tree.map(lambda x: x.reshape(-1, 2, x.shape[1]), batch)
+    return jax.lax.scan(remat(add), (0.0, 0.0, 0.0), chunks)[0]
+
+
+def looped_sum(params, batch):
+    losses = per_example(params, batch)
+    return jax.lax.fori_loop(0, len(losses), lambda i, total: total + losses[i], 0.0)
+
+
+def against_a_baseline(params, batch):
+    def step(baseline, loss):
+        return 0.9 * baseline + 0.1 * loss, (loss - baseline) ** 2
+
+    return jax.lax.scan(step, 0.0, per_example(params, batch))[1].mean()
+
+
+def cox(params, batch):
+    risks = per_example(params, batch)
+    return jnp.mean(jax.lax.cumlogsumexp(risks) - risks)
+
+
+def against_others(move):
+    return lambda p, b: jnp.mean(move(b["x"] @ p["left"]) * (b["y"] @ p["left"]))
+
+
 REFUSED = {
+    "sum in chunks": (lambda p, b: in_chunks(p, b)[2], "is a sum"),
+    "tokens in chunks": (lambda p, b: jnp.divide(*in_chunks(p, b)[:2]), "depends on the data"),
+    "looped sum": (looped_sum, "is a sum"),
+    "baseline": (against_a_baseline, "from one example to the next"),
+    "Cox": (cox, "running sum"),
+    "rolled": (against_others(lambda z: jnp.roll(z, 1, 0)), "by their place"),
+    "reversed": (against_others(lambda z: z[::-1]), "by their place"),
     "sum": (lambda p, b: per_example(p, b).sum(), "is a sum"),
     "sum and mean": (
         lambda p, b: per_example(p, b).mean() + 1e-6 * per_example(p, b).sum(),
@@ -183,7 +222,8 @@ REFUSED = {
     ),
     "sorted": (lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)), "ranks the"),
     "hardest": (lambda p, b: jax.lax.top_k(per_example(p, b), 2)[0].mean(), "ranks the"),
-    "running": (lambda p, b: jnp.mean(jax.lax.cummax(per_example(p, b))), "trade places"),
+    "running": (lambda p, b: jnp.mean(jax.lax.cummax(per_example(p, b))), "running sum"),
+    "shuffled": (against_others(lambda z: z[jnp.arange(len(z)) - 1]), "trade places"),
     "standardised": (
         lambda p, b: jnp.mean(jax.nn.standardize(per_example(p, b)) ** 4),
         "normalises",
@@ -294,9 +334,48 @@ def test_dropout_bfloat16_and_batch_norm_are_not_refused(norm):
     assert metrics["grad_norm"] > 0
 
 
+def running_mean(params, batch):
+    def step(carry, loss):
+        mean, count = carry
+        return (mean + (loss - mean) / count, count + 1), None
+
+    return jax.lax.scan(step, (0.0, 1.0), per_example(params, batch))[0][0]
+
+
+def joined_pairs(params, batch):
+    chosen, rejected = jnp.split(z := jnp.concatenate([batch["x"], batch["y"]]) @ params["left"], 2)
+    return jnp.mean(jax.nn.softplus(chosen - rejected) + z[: len(chosen)])
+
+
+def into_slots(params, batch):
+    """Each example goes to the next free slot of its expert, and none is dropped."""
+    chosen = jax.nn.one_hot((batch["x"] @ params["router"]).argmax(-1), 4)
+    slots = (jnp.cumsum(chosen, 0) * chosen).sum(-1).astype(int) - 1
+    placed = jnp.zeros((len(slots), 4)).at[slots, chosen.argmax(-1)].add(per_example(params, batch))
+    return placed.sum() / len(slots)
+
+
+def test_a_mean_over_tokens_in_chunks_needs_only_its_weight_fn():
+    def loss_fn(params, batch):
+        return jnp.divide(*in_chunks(params, batch)[:2])
+
+    given = mixing.PARAMS, mixing.BATCHES[0]
+    ours = gradtx.value_and_grad(loss_fn, (), 2, lambda batch: positive(batch).sum())
+    assert_close(jax.jit(ours)(*given), jax.value_and_grad(loss_fn)(*given), 1e-4, 1e-5)
+    with pytest.raises(ValueError, match="depends on the data"):
+        jax.jit(gradtx.value_and_grad(loss_fn, microbatches=2))(*given)
+
+
 @pytest.mark.parametrize(
     "loss_fn",
     [
+        lambda p, b: in_chunks(p, b)[2] / len(b["x"]),
+        lambda p, b: in_chunks(p, b, lambda add: add)[2] / len(b["x"]),
+        lambda p, b: looped_sum(p, b) / len(b["x"]),
+        lambda p, b: jnp.mean(jnp.cumsum(b["x"] @ p["left"], 1)[:, ::-1][:, 1:] ** 2),
+        running_mean,
+        joined_pairs,
+        into_slots,
         lambda p, b: jnp.sum(per_example(p, b) / len(b["x"])) + gradtx.global_norm(p) ** 2,
         lambda p, b: jax.lax.map(lambda one: jnp.sum(one @ p["left"]) ** 2, b["x"]).mean(),
         lambda p, b: jnp.exp(p["router"][0, 0]) * per_example(p, b).mean(),
