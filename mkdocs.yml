@@ -4,7 +4,7 @@ use_directory_urls: false
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [navigation.sections, toc.integrate, content.code.copy]
 extra_css: [style.css]
 validation:
   omitted_files: warn
@@ -29,6 +29,9 @@ plugins:
             show_bases: false
             heading_level: 3
             docstring_section_style: list
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            members_order: source
+            line_length: 100
 nav:
   - index.md
   - Using it:

@@ -221,7 +221,7 @@ def check_transform(
         tx: The transform.
         params: Floating parameters to try it on, which its patterns must match. By default
             `dense/kernel`, `dense/bias` and the scalar `gain`.
-        omit: The names of checks, from `CHECKS`, that `tx` is not meant to pass.
+        omit: The checks that `tx` is not meant to pass, by the names that a failure shows.
         tolerance: The largest difference allowed, relative to a leaf's largest element.
     """
     as_stage("tx", tx)

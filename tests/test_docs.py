@@ -60,4 +60,4 @@ def test_links_lead_to_files(page):
 def test_the_reference_has_every_public_name_and_no_other():
     listed = re.findall(r"^::: gradtx\.(.+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
     public = {*gradtx.__all__, *(f"plot.{name}" for name in gradtx.plot.__all__)} - {"plot"}
-    assert sorted(listed) == sorted({*public, "testing.check_transform"})
+    assert sorted(listed) == sorted({*public, "testing.check_transform", "engine.Scope.full"})

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from benchmarks.h100 import fsdp, matrices, memory, optimizers
 from benchmarks.pages import DOCS, write_section
 
-VERSIONS = f"Compiled with jax {version('jax')} and optax {version('optax')}.\n\n"
+VERSIONS = f"\nCompiled with jax {version('jax')} and optax {version('optax')}.\n"
 SECTIONS = {
     "optimizers": ("h100.md", optimizers.report),
     "fsdp": ("h100.md", fsdp.report),
@@ -21,4 +21,4 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
 for section in parser.parse_args().only:
     page, report = SECTIONS[section]
-    write_section(DOCS / page, section, VERSIONS * (section != "held") + report())
+    write_section(DOCS / page, section, report() + VERSIONS * (section != "held"))

@@ -221,8 +221,8 @@ def adopt_state(
         new_state: What the new optimizer's `init` returned for the current parameters.
         old_state: The old optimizer's state, gradtx's or Optax's. If both are states of
             `data_parallel`, the parameters, master weights and all else are carried too.
-        drop: Old moments to leave behind: field names, such as "nu", or globs on the field and
-            the parameter's path, such as "*/head/*".
+        drop: Old moments to leave behind: field names, such as `"nu"`, or globs on the field and
+            the parameter's path, such as `"*/head/*"`.
         step: Where schedules continue. It is needed if the old state counts no steps.
         examples: Where `count_examples` continues. It is needed if the old state has no such count.
 

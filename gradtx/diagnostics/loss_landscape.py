@@ -63,8 +63,8 @@ def keskar_sharpness(
     Paper: [Keskar et al., 2017](https://arxiv.org/abs/1609.04836).
 
     Args:
-        epsilon: `ε`, the size of the box. A model that computes in bfloat16 cannot resolve the
-            default, so pass its float32 form.
+        epsilon: `ε`, the size of the box. In bfloat16, a weight above about 0.25 cannot move as
+            little as the default, which loosens the bound.
         iterations: The steps of ascent.
 
     Examples:

@@ -103,7 +103,7 @@ def adafactor(
         multiply_by_parameter_scale: Whether to include `rms(w)`, which counts as at least 0.001.
         clipping_threshold: `d`, or None not to clip.
         momentum: The decay of a moving average of the steps, or None for none.
-        dtype_momentum: How to store that average.
+        dtype_momentum: How to store that average; by default in float32.
         weight_decay_rate: `λ`, or a schedule for it. It is not multiplied by `η`.
         eps: `ε`.
         factored: Whether to factor any leaf.

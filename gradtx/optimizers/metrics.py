@@ -42,6 +42,8 @@ def metrics(opt_state: PyTree) -> dict[str, jax.Array]:
     | `noise_scale`, `grad_variance`, `grad_signal` | Smoothed over steps | `track_noise` |
     | `gain`, `base_steps` | The last gain, and the sum of all | `adascale` |
     | `examples` | The examples or tokens seen | `count_examples` |
+    | `skipped`, `skipped_in_a_row` | The steps left out | `skip_nonfinite`, `with_loss_scaling` |
+    | `loss_scale` | The factor of `scale_loss` | `with_loss_scaling` |
 
     If several transforms report one name, each gets its `partition` label, as in
     `learning_rate/head`. If that is not enough, the later ones are numbered: `grad_norm/2`.

@@ -162,7 +162,8 @@ def orthogonalise(
     [Liu et al., 2025](https://arxiv.org/abs/2502.16982).
 
     Args:
-        ns_coeffs: `(a, b, c)`, or one such row for each step, or "standard" or "dion".
+        ns_coeffs: `(a, b, c)`, or one such row for each step, or "standard" or "dion". The
+            default is `(3.4445, -4.7750, 2.0315)`.
         ns_steps: The number of steps.
         eps: `ε`.
         adaptive: Whether to multiply the result by its inner product with the input.
