@@ -61,11 +61,10 @@ def _measure(g: jax.Array, leaf: Leaf) -> tuple[jax.Array, Moments]:
 
 
 @functools.partial(jax.jit, static_argnames="axes")
-def _norms(arrays: list[jax.Array], axes: Axes) -> list[jax.Array]:
+def _norms(x: jax.Array, axes: Axes) -> jax.Array:
     """Like leaves share one program. It returns only the norms, so it copies no leaf."""
     calls = [RuleCall(_measure, axes=axes, record="norms")]
-    steps = (LeafStep(calls, x, None, x.shape, ((),) * x.ndim) for x in arrays)
-    return [run_rules(step).moments[0]["norms"] for step in steps]
+    return run_rules(LeafStep(calls, x, None, x.shape, ((),) * x.ndim)).moments[0]["norms"]
 
 
 def _on_host(norms: jax.Array) -> np.ndarray:
@@ -123,7 +122,7 @@ def layer_report(
     tree, declared = flow.tree, spec.declared(flow.tree, flow.scope.active)
     excluded = Selection.of("exclude", exclude, spec, default=False).pick(tree, flow.scope.active)
     norms = {
-        tree.paths[index]: _norms([flow.params[index], grad], declared[index])
+        tree.paths[index]: [_norms(x, declared[index]) for x in (flow.params[index], grad)]
         for index, grad in flow.values(flow.scope.apart_from(excluded)).items()
     }
     report = LayerReport()

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gradtx.base import PyTree, checks
+from gradtx.base.dtypes import is_trainable, wide_dtype
 from gradtx.diagnostics.probe import Landscape, Loss, Weights, random_like
 from gradtx.tree.paths import FlatTree, require_alike
 
@@ -99,9 +100,7 @@ class LossSlice(NamedTuple):
 def _loss_between(
     loss: Loss, microbatches: int, starts: Weights, batch: PyTree, ends: Weights, alpha: float
 ) -> jax.Array:
-    weights = [
-        (1 - alpha) * a + alpha * b.astype(a.dtype) for a, b in zip(starts, ends, strict=True)
-    ]
+    weights = [(1 - alpha) * a + alpha * b for a, b in zip(starts, ends, strict=True)]
     return loss.value_and_grad(microbatches)(weights, batch)[0]
 
 
@@ -132,8 +131,10 @@ def loss_slice(
     """
     positions = np.linspace(-1, 2, 31) if positions is None else np.asarray(positions, float)
     checks.require(positions.ndim == 1, "positions must be a list of numbers, such as [0, 0.5, 1].")
-    trees = {"start": FlatTree(start).arrays(), "end": FlatTree(end).arrays()}
-    require_alike(trees, "Pass two sets of parameters of one model.")
+    first, last = FlatTree(start).arrays(), FlatTree(end).arrays()
+    require_alike({"start": first, "end": last}, "Pass two sets of parameters of one model.")
     landscape = Landscape(loss_fn, start, batch, weight_fn, mesh, axis_name)
-    loss_at, ends = landscape.compiled(_loss_between, microbatches), landscape.weights_of(end)
+    # By path: restored from a checkpoint, the same leaves may come in another order.
+    paired = [jnp.asarray(last[k], wide_dtype(x)) for k, x in first.items() if is_trainable(x)]
+    loss_at, ends = landscape.compiled(_loss_between, microbatches), landscape.weights_of(paired)
     return LossSlice(positions, np.array([float(loss_at(ends, float(at))) for at in positions]))

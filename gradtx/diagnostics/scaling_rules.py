@@ -23,13 +23,19 @@ RATE_POWERS = {"linear": 1.0, "sqrt": 0.5, "sde": 0.5}
 
 _DECAY_OF_RATE = {"learning_rate": "weight_decay", "adam_learning_rate": "adam_weight_decay"}
 _AVERAGES = ("b1", "b2", "decay", "beta", "adam_b1", "adam_b2")
-_EPSILON_POWERS = {"eps": -0.5, "eps_root": -1.0, "adam_eps": -0.5, "adam_eps_root": -1.0}
+_EPSILON_POWERS = {"eps": -0.5, "eps_root": -1.0, "adam_eps_root": -1.0}
 _STEPS = ("warmup_steps", "decay_steps", "total_steps")
 # Arguments that give away whose settings these are.
 _OF_LAYERWISE = {"trust_coefficient", "trust_ratio_mask", "denominator", "min_ratio", "max_ratio"}
 _OF_EPS_IN_SQRT = {"decay", "centered", "initial_scale", "initial_accumulator_value"}
-_OPTIMIZERS = sgd, nesterov, adagrad, rmsprop, adam, adamw, adafactor, lars, lamb, muon, shampoo
-_KEYS = set(_STEPS).union(*(inspect.signature(each).parameters for each in _OPTIMIZERS))
+
+
+def _arguments(*optimizers: Any) -> set[str]:
+    return {name for each in optimizers for name in inspect.signature(each).parameters}
+
+
+_SDE_KEYS = {*_STEPS} | _arguments(sgd, nesterov, adagrad, rmsprop, adam, adamw, lars, lamb, muon)
+_KEYS = _SDE_KEYS | _arguments(adafactor, shampoo)
 
 
 @checks.checked
@@ -73,6 +79,10 @@ def rescale(
         {'learning_rate': 0.004, 'total_steps': 500}
     """
     _check_keys(settings)
+    checks.require(
+        rule != "sde" or settings.keys() <= _SDE_KEYS,
+        'rule="sde" does not apply to Adafactor or Shampoo. Use rule="sqrt".',
+    )
     growth = float(to_batch / from_batch)
     cap = math.inf if max_learning_rate is None else float(max_learning_rate)
     given = {key: value for key, value in settings.items() if value is not None}

@@ -25,7 +25,7 @@ from gradtx.tree.norms import norm_of_leaves
 
 @declare_state("clipping", grad_norm="report")
 class ClipByGlobalNormState(NamedTuple):
-    grad_norm: jax.Array
+    grad_norm: Scalar = 0.0
 
 
 def _clip(g: jax.Array, leaf: Leaf, *, limit: Scalar) -> tuple[jax.Array, Moments]:

@@ -4,9 +4,12 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import EmptyState, Transform, checks
+from gradtx.base import EmptyState, MaskedNode, Transform, checks
+from gradtx.base.dtypes import is_trainable
+from gradtx.base.extras import is_optax_probe
 from gradtx.engine import Flow, Pending, RuleCall, Scope, Stage, as_transform
 from gradtx.engine.rule import bind
 from gradtx.optimizers.learning_rate import multiply
@@ -33,6 +36,12 @@ class _ScaleByLayer(Stage):
                 aligned[index] = self.factors.reshape(
                     [n if a in layers else 1 for a, n in enumerate(shape)]
                 )
+        # A mask, or `freeze`, may have hidden the leaves that have layers.
+        leaves = sum(is_trainable(x) or isinstance(x, MaskedNode) for x in scope.tree.leaves)
+        checks.require(
+            aligned or len(scope.active) < max(leaves, 1) or is_optax_probe(scope.tree.tree),
+            "no leaf has layers. Choose some with stacked, or give their Axes layers=.",
+        )
         return aligned
 
     def init(self, scope: Scope) -> EmptyState:
@@ -67,7 +76,10 @@ def scale_by_layer(factors: Any, *, stacked: Choice = None, axes: AxesByGlob = N
         stacked is not None or axes is not None,
         "say which leaves are scanned, with stacked or axes.",
     )
-    factors = factors if isinstance(factors, jax.Array) else np.asarray(factors, float)
+    if callable(factors):
+        raise TypeError("scale_by_layer: factors must be numbers, not a function.")
+    is_jax = any(isinstance(each, jax.Array) for each in jax.tree.leaves(factors))
+    factors = jnp.asarray(factors) if is_jax else np.asarray(factors, float)
     checks.require(factors.ndim, "factors must have one number for each layer.")
     checks.broadcast("factors", factors, checks.finite)
     return as_transform(_ScaleByLayer(factors, AxisSpec.of(stacked, axes)))

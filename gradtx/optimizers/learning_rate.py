@@ -116,11 +116,11 @@ def scale_by_learning_rate(
         return ScheduledRateState(zero_count(), first_rate(name, rate))
 
     def begin(state: Any) -> tuple[Any, dict[str, Any]]:
-        now: Any = rate
-        if callable(rate):
-            now = as_float(rate(state.count))
-            state = state._replace(count=increment(state.count))
-        return state._replace(last_rate=_reported(now)), {"factor": sign * now}
+        if not callable(rate):
+            return ConstantRateState(_reported(rate)), {"factor": sign * rate}
+        # Built anew, since Optax's users set the step with a bare `ScaleByScheduleState`.
+        now = as_float(rate(state.count))
+        return ScheduledRateState(increment(state.count), _reported(now)), {"factor": sign * now}
 
     return per_leaf(multiply, init=init, begin=begin)
 

@@ -25,9 +25,9 @@ from gradtx.optimizers.sgd import optional_momentum
 class ScaleByRmsState(NamedTuple):
     """`count` is None without bias correction, and `mu` is None unless centered."""
 
-    count: Any
-    mu: PyTree
-    nu: PyTree
+    count: Any = None
+    mu: PyTree = None
+    nu: PyTree = None
 
 
 def _rmsprop(

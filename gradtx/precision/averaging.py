@@ -75,6 +75,7 @@ def average_weights(tx: AnyTransform, decay: checks.Decay) -> Transform:
 
     It takes 4 bytes for each parameter that `tx` does not `freeze`, and is sharded like the
     moments. The updates are unchanged. Put `accumulate` outside it, so that only real steps count.
+    It averages master weights. Only with 8 bits, in your own loop, does it see their roundings.
 
     Args:
         tx: The optimizer, gradtx's or Optax's.

@@ -133,8 +133,8 @@ class _MasterWeights(Stage):
         if masters is not None and is_followed_in_optax_chain():
             raise ValueError(
                 f"{self._name}: some parameters have low precision, so its updates come from "
-                "float32 master weights, which a later transform in optax.chain cannot reach. "
-                "Use gradtx.chain, which takes the same transforms, or make this the last link."
+                "float32 master weights, which a later transform in Optax's chain or named_chain "
+                "cannot reach. Use gradtx.chain, or make this the last link."
             )
         return MasterWeightsState(masters)
 

@@ -88,6 +88,7 @@ def test_shampoo_keeps_its_blocks():
         ({"warmup_steps": 50, "total_steps": 640}, {"keep_warmup_steps": True}, "fill the run"),
         ({"learning_rate": 0.2, "weight_decay": 0.1}, {}, "erase the weights"),
         ({"weight_decay_rate": 0.1}, {}, "erase the weights"),
+        ({"eps": 3e-4, "block_size": 64}, {"rule": "sde"}, "does not apply"),
         ({"b2": 0.999}, {"rule": "sde", "from_batch": 1e8}, "round to 1"),
         ({}, {"rule": "cubic"}, "rule must be"),
         ({}, {"from_batch": 0}, "from_batch must be"),

@@ -182,3 +182,10 @@ def test_a_jitted_loss_is_compiled_once_and_a_plain_one_sees_what_has_changed():
         assert round(gradtx.sharpness(loss_fn, 1.0, batch)) == 5 and compiled
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
+
+
+def test_a_slice_pairs_leaves_by_path():
+    start = {index: jnp.full(2, float(index)) for index in (2, 10)}
+    restored = {str(index): np.full(2, index) for index in start}
+    line = gradtx.loss_slice(lambda w, x: jnp.mean(x * (w[2] - w[10])), start, restored, np.ones(2))
+    assert_close(line.losses, np.full(31, -8.0))

@@ -43,7 +43,8 @@ def test_what_limits_the_rate():
 def test_sharded_leaves_give_the_same_report(kind, spec):
     sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",), (kind,)), spec)
     whole = [{"blocks": tree["blocks"]} for tree in (PARAMS, GRADS)]
-    report = gradtx.layer_report(*jax.device_put(whole, sharding), stacked="blocks")
+    placed = jax.device_put(whole, [sharding, jax.devices()[3]])
+    report = gradtx.layer_report(*placed, stacked="blocks")
     assert [(row["weight_norm"], row["grad_norm"]) for row in report] == [(5, 1), (50, 100)]
 
 

@@ -110,6 +110,22 @@ def test_scale_by_layer_follows_the_declared_axis_on_shards_too():
         gradtx.scale_by_layer(factors[:3], axes=axes).init(x)
 
 
+def test_scale_by_layer_takes_traced_factors_and_needs_a_leaf_with_layers():
+    x = {"blocks": jnp.ones((3, 2)), "head": jnp.ones(2)}
+
+    def scaled(decay):
+        tx = gradtx.scale_by_layer([decay**n for n in range(3)], stacked="blocks")
+        return first_update(tx, x, x)["blocks"][:, 0]
+
+    assert jax.jit(scaled)(0.5).tolist() == [1, 0.5, 0.25]
+    with pytest.raises(ValueError, match="no leaf has layers"):
+        gradtx.scale_by_layer([1, 2, 3], axes={"blocks": gradtx.Axes(experts=0)}).init(x)
+    with pytest.raises(TypeError, match="not a function"):
+        gradtx.scale_by_layer(abs, stacked="blocks")
+    frozen = gradtx.chain(gradtx.scale_by_layer([1, 2, 3], stacked="blocks"), gradtx.freeze("b*"))
+    assert_close(first_update(frozen, x, x)["head"], x["head"])
+
+
 def test_a_rule_that_changes_the_shape_is_refused():
     with pytest.raises(TypeError, match=r"shape \(1,\) into one of \(8,\)"):
         first_update(gradtx.per_leaf(lambda g, _: (g * jnp.ones(8), {})), jnp.ones(1), jnp.ones(1))

@@ -86,6 +86,22 @@ def resumed_at_step_5(library):
     return tx.update(jnp.ones(()), jax.tree.map(moved, tx.init(0.0), is_leaf=is_place))[0]
 
 
+def states_built_by_hand(library):
+    rate = library.scale_by_learning_rate(library.linear_schedule(1.0, 0.0, 10))
+    tx = library.chain(library.clip_by_global_norm(1.0), library.scale_by_rms(), rate)
+    state = (
+        library.ClipByGlobalNormState(),
+        library.ScaleByRmsState(nu=jnp.ones(())),
+        library.ScaleByScheduleState(count=jnp.int32(5)),
+    )
+    return tx.update(jnp.ones(()), jax.jit(tx.update)(jnp.ones(()), state)[1])[0]
+
+
+def step_of_rmsprop(library):
+    state = library.rmsprop(library.linear_schedule(1.0, 0.0, 10)).init(jnp.ones(()))
+    return library.tree.get(state, "count", filtering=lambda path, value: value is not None)
+
+
 def private_aggregation(library):
     private = library.contrib.differentially_private_aggregate(1.0, 0.0, 0)
     tx, w = library.named_chain(("private", private), ("sgd", library.sgd(0.1))), jnp.ones(3)
@@ -112,6 +128,8 @@ def decay_after_the_learning_rate(library):
     "idiom",
     [
         resumed_at_step_5,
+        states_built_by_hand,
+        step_of_rmsprop,
         private_aggregation,
         lookahead,
         averaged_weights,
