@@ -2,19 +2,73 @@
 
 import functools
 import io
+import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from matplotlib.figure import Figure
 
 import gradtx
-from benchmarks.features.cases import (
-    Pair,
-)
+from benchmarks.features.cases import Pair, jitted
+
+
+def _shared_schedules(library: Any, steps: int) -> list[Any]:
+    cycle = {"init_value": 0.0, "peak_value": 1.0, "warmup_steps": 9, "decay_steps": steps // 2}
+    parts = [library.constant_schedule(1.0), library.linear_schedule(1.0, 0.0, steps)]
+    return [
+        library.join_schedules(parts, [9]),
+        library.polynomial_schedule(1.0, 0.0, 2, steps),
+        library.piecewise_constant_schedule(1.0, {steps // 2: 0.1}),
+        library.exponential_decay(1.0, steps, 0.1),
+        library.cosine_decay_schedule(1.0, steps),
+        library.cosine_onecycle_schedule(steps, 1.0),
+        library.warmup_constant_schedule(0.0, 1.0, 9),
+        library.sgdr_schedule([cycle, cycle]),
+    ]
+
+
+def _schedules(steps: int) -> Pair:
+    ours = [
+        *_shared_schedules(gradtx, steps),
+        gradtx.with_warmup(gradtx.inverse_power_schedule(1.0), 9),
+        gradtx.step_decay_schedule(1.0, steps // 4),
+        gradtx.cyclic_schedule(0.0, 1.0, 8),
+    ]
+    theirs = [
+        *_shared_schedules(optax, steps),
+        lambda t: jnp.where(t < 9, t / 9, (t - 8.0) ** -0.5),
+        lambda t: 0.1 ** (t // (steps // 4)),
+        lambda t: 1 - jnp.abs(t % 8 / 4 - 1),
+    ]
+    sums = [jax.vmap(lambda t, own=own: sum(each(t) for each in own)) for own in (ours, theirs)]
+    return jitted(sums, jnp.arange(steps))
+
+
+def _imports(steps: int) -> Pair:
+    ours, theirs = (
+        functools.partial(subprocess.run, [sys.executable, "-c", line], check=True)
+        for line in ("from gradtx import optax", "import optax")
+    )
+    return ours, theirs
+
+
+def _listing(steps: int) -> Pair:
+    folder = tempfile.TemporaryDirectory()
+    for step in range(0, steps, 1000):
+        gradtx.save(folder.name, {"w": np.ones(2)}, step=step, keep=None)
+    gradtx.wait_for_saves(release=True)
+    return (
+        lambda: gradtx.list_checkpoints(folder.name),
+        lambda: sorted(Path(folder.name).glob("*/manifest")),
+    )
 
 
 def _rescaled(steps: int) -> Pair:
@@ -95,6 +149,9 @@ def _ratio_plot(steps: int) -> Pair:
 
 
 FEATURES = {
+    "`from gradtx import optax`, in a new process": ("`import optax`", _imports),
+    "All schedules, at every step": ("Optax's, or their formulas", _schedules),
+    "`list_checkpoints`, of 1 and 100": ("`glob`", _listing),
     "`rescale`": ("Three powers", _rescaled),
     "`grow_by_schedule`": ("NumPy's search", _growth),
     "`grow_by_noise`, every 50 steps": ("An `if`", _doubling),

@@ -11,11 +11,7 @@ from jax.flatten_util import ravel_pytree
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 import gradtx
-from benchmarks.features.cases import (
-    PARTS,
-    Pair,
-    loss_fn,
-)
+from benchmarks.features.cases import PARTS, Pair, loss_fn
 
 JITTED = jax.jit(loss_fn)
 

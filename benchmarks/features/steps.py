@@ -11,14 +11,7 @@ import optax
 
 import gradtx
 from benchmarks.contenders import JaxRun
-from benchmarks.features.cases import (
-    ADAM,
-    LAYERS,
-    THEIR_ADAM,
-    Pair,
-    jitted,
-    loss_fn,
-)
+from benchmarks.features.cases import ADAM, LAYERS, THEIR_ADAM, Pair, jitted, loss_fn
 
 
 def _optax_average(tx: Any, decay: float) -> Any:

@@ -10,15 +10,7 @@ import numpy as np
 import optax
 
 import gradtx
-from benchmarks.features.cases import (
-    ADAM,
-    PARTS,
-    THEIR_ADAM,
-    Pair,
-    jitted,
-    loss_fn,
-    outputs,
-)
+from benchmarks.features.cases import ADAM, PARTS, THEIR_ADAM, Pair, jitted, loss_fn, outputs
 from benchmarks.timing import Loop
 
 

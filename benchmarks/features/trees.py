@@ -10,11 +10,7 @@ import numpy as np
 import optax
 
 import gradtx
-from benchmarks.features.cases import (
-    ADAM,
-    THEIR_ADAM,
-    Pair,
-)
+from benchmarks.features.cases import ADAM, THEIR_ADAM, Pair
 
 
 def _metrics(params: Any, x: jax.Array) -> Pair:
