@@ -11,13 +11,13 @@ SECTIONS = [
     "bits",
     "page_faults",
     "compiling",
-    "features",
     "training",
     "parallel",
     "noise",
     "traffic",
     "reduction",
     "checkpoints",
+    "features",
 ]
 
 
