@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import EmptyState, MaskedNode, Transform, checks
-from gradtx.base.dtypes import is_trainable
 from gradtx.base.extras import is_optax_probe
 from gradtx.engine import Flow, Pending, RuleCall, Scope, Stage, as_transform
 from gradtx.engine.rule import bind
@@ -36,16 +35,19 @@ class _ScaleByLayer(Stage):
                 aligned[index] = self.factors.reshape(
                     [n if a in layers else 1 for a, n in enumerate(shape)]
                 )
-        # A mask, or `freeze`, may have hidden the leaves that have layers.
-        leaves = sum(is_trainable(x) or isinstance(x, MaskedNode) for x in scope.tree.leaves)
-        checks.require(
-            aligned or len(scope.active) < max(leaves, 1) or is_optax_probe(scope.tree.tree),
-            "no leaf has layers. Choose some with stacked, or give their Axes layers=.",
-        )
         return aligned
 
+    @checks.blaming("scale_by_layer")
     def init(self, scope: Scope) -> EmptyState:
         self._aligned(scope)
+        # On the whole tree, since a mask or `freeze` may leave out the leaves that have layers.
+        tree = scope.tree
+        found = self.axes.declared(tree, Scope.of_params(tree.tree).active).values()
+        is_hidden = is_optax_probe(tree.tree) or any(isinstance(x, MaskedNode) for x in tree.leaves)
+        checks.require(
+            is_hidden or not found or any(axes.layers for axes in found),
+            "no leaf has layers. Choose some with stacked, or give their Axes layers=.",
+        )
         return EmptyState()
 
     def run(self, flow: Flow, scope: Scope, state: EmptyState) -> Pending:

@@ -90,6 +90,8 @@ def scale_by_rms(
         )
 
     def begin(state: ScaleByRmsState) -> tuple[ScaleByRmsState, dict[str, Any]]:
+        if state.count is not None and not bias_correction:
+            raise TypeError("rmsprop: this state has a count. Build it as ScaleByRmsState(nu=...).")
         is_coarse = centered and any(map(is_low_precision, jax.tree.leaves(state.nu)))
         options = {"resolution": 2**-7} if is_coarse else {}
         if not bias_correction:

@@ -1,5 +1,7 @@
 """Refusing a loss whose mean over a batch's parts would not be its value on the whole batch."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,7 +16,9 @@ from gradtx.data import batch_size_of
 from gradtx.train.loss_structure import Dependence, dependences
 from gradtx.train.objective import Inputs, Objective, Terms
 from gradtx.train.trained import trained_leaves, with_trained_leaves
-from gradtx.tree.programs import any_value
+from gradtx.tree.programs import any_value, draws_random_numbers
+
+_SUM = "is a sum over the examples, and not a mean"
 
 
 def _refuse(objective: Objective, cause: str) -> NoReturn:
@@ -32,6 +36,7 @@ def _dependences(
 ) -> tuple[list[Dependence], ...]:
     """Those of the loss's terms and of its auxiliary outputs, or none if nothing is known."""
 
+    @functools.cache
     def traced(examples: int) -> Any:
         def outputs(trained: list[jax.Array], batch: PyTree) -> tuple[Terms, PyTree]:
             own = inputs._replace(params=with_trained_leaves(inputs.params, trained))
@@ -42,15 +47,18 @@ def _dependences(
 
     # An axis of size 1 is traced otherwise than a longer one.
     size, weights = max(batch_size_of(objective.caller, part), 2), trained_leaves(inputs.params)
-    try:
-        (small, (terms, _)), (large, _) = traced(size), traced(2 * size)
-    except (TypeError, ValueError):  # a loss for one batch size only, of which nothing is learnt
-        return [], []
     leaves = range(len(jax.tree.leaves(part)))
     given = [Dependence(trained=True, smooth=True)] * len(weights)
     given += [Dependence(frozenset([index])) for index in leaves]
-    found = dependences(small, large, given) or []
-    return found[: len(terms)], found[len(terms) :]
+    # A loss that works in chunks may have a remainder, or no full chunk, at only one of two sizes.
+    for n in (size, 2 * size, 4 * size):
+        try:
+            (small, (terms, _)), (large, _) = traced(n), traced(2 * n)
+        except (TypeError, ValueError):  # a loss for one batch size only
+            break
+        if found := dependences(small, large, given, n):
+            return found[: len(terms)], found[len(terms) :]
+    return [], []
 
 
 def read_loss(objective: Objective, inputs: Inputs, part: PyTree) -> list[str | None]:
@@ -60,7 +68,7 @@ def read_loss(objective: Objective, inputs: Inputs, part: PyTree) -> list[str | 
         if cause := term.mixed or term.curved:
             _refuse(objective, cause)
         if term.degree == 1 and term.trained:
-            _refuse(objective, "is a sum over the examples, and not a mean")
+            _refuse(objective, _SUM)
         if term.degree and term.trained:
             _refuse(objective, "has a term that changes with the batch size")
         if len(term.divisors) > 1:
@@ -73,11 +81,19 @@ def read_loss(objective: Objective, inputs: Inputs, part: PyTree) -> list[str | 
     ]
 
 
+def mixing_in(function: Callable[..., PyTree], params: PyTree, part: PyTree) -> str | None:
+    """How the trace of `function(params, part)` shows an example's outputs to depend on others."""
+    as_aux = Objective("microbatched", lambda *given: (0.0, function(*given)), None, True, 1, False)
+    _, outputs = _dependences(as_aux, Inputs(params), part)
+    return next((each.mixed for each in outputs if each.mixed), None)
+
+
 def swapped_halves(objective: Objective, size: int) -> Callable[[Inputs, PyTree], jax.Array]:
-    """A function that gives each term's error, over its tolerance, as a weighted mean.
+    """A function that gives whether the loss changes as examples trade places, or is a sum.
 
     With `F` the weight times the loss, and `u` and `v` two sets of `size` examples, a weighted mean
-    has `F(u,u) + F(v,v) = F(u,v) + F(v,u)`. No shape or key changes, so that holds with dropout.
+    has `F(u,u) + F(v,v) = F(u,v) + F(v,u)`, and the same if every other example trades places. No
+    shape or key changes, so that holds with dropout.
     """
 
     def errors(inputs: Inputs, batch: PyTree) -> jax.Array:
@@ -90,11 +106,13 @@ def swapped_halves(objective: Objective, size: int) -> Callable[[Inputs, PyTree]
         drawn = np.random.default_rng(0).permutation(batch_size_of(objective.caller, batch))
         u, v = drawn[: 2 * size].reshape(2, size)
         pairs = np.array([[u, u], [v, v], [u, v], [v, u]]).reshape(4, -1)
+        pairs = np.vstack([pairs, np.where(np.arange(2 * size) % 2, pairs[:2], pairs[1::-1])])
         terms, _ = _dependences(objective, inputs, jax.tree.map(lambda x: x[pairs[2]], batch))
         if any(term.normalised and not term.gathered for term in terms):
             _refuse(objective, "normalises by a batch statistic, with no model state")
         # An example's own rounding is the same in each arrangement, and cancels.
-        is_fine = terms and not any(term.rounded or term.degree is None for term in terms)
+        is_known = terms and all(term.degree is not None for term in terms)
+        is_fine = is_known and not any(term.rounded for term in terms)
         least_bytes = 2 if is_fine else 4
         traced = jax.make_jaxpr(totals)(pairs[0])
         is_coarse = any_value(
@@ -104,11 +122,21 @@ def swapped_halves(objective: Objective, size: int) -> Callable[[Inputs, PyTree]
         tolerance = 2e-2 if is_coarse else 1e-4
         f, weights = jax.lax.map(totals, pairs)
         slack = tolerance * jnp.abs(f).max(0) + 1e-6 * weights.max(0).astype(f.dtype)
-        return jnp.abs(f[0] + f[1] - f[2] - f[3]) / slack
+        gaps = jnp.abs(jnp.stack([f[0] + f[1] - f[n] - f[n + 1] for n in (2, 4)]))
+        is_sum: Any = False
+        if not is_known and not draws_random_numbers(traced):
+            with contextlib.suppress(TypeError, ValueError):  # a loss for one batch size only
+                # Twice the weight and twice the loss, for both sets.
+                halves = jax.lax.map(totals, np.array([u, v]))[0]
+                is_sum = (jnp.abs(f[:2] - 4 * halves) < 0.1 * jnp.abs(f[:2]) - 1e-3).all(0).any()
+        return jnp.array([(gaps.max(0) > slack).any(), is_sum])
 
     return errors
 
 
 def refuse_errors(objective: Objective, errors: jax.Array) -> None:
-    if (np.asarray(errors) > 1).any():
+    changes, is_sum = np.asarray(errors)
+    if changes:
         _refuse(objective, "changes when examples trade places between parts")
+    if is_sum:
+        _refuse(objective, _SUM)

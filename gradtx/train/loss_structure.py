@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.tree.programs import called_by, carried_inputs, is_only_added_to
+from gradtx.train.example_order import Operand, Order, mixing, order_of
+from gradtx.tree.programs import accumulation, called_by, carried_inputs
 
 _SUMS = {"reduce_sum", "dot_general", "scatter-add", "scatter_add"}
 _EXTREMES = {
@@ -25,8 +26,7 @@ _MOVES = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "sto
 _RISING = {"concatenate", "stack", "sqrt", "log", "exp", "mul", "div", "add"}
 _CURVED = {"sqrt", "rsqrt", "log", "log1p", "exp", "pow", "integer_pow", "square", "abs", "tanh"}
 _ARITHMETIC = {"sub", "div", "mul"}
-_RANKING = ("sort", "top_k", "approx_top_k")
-_RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_EXTREME = "takes a maximum or minimum over the batch"
 _COLLECTIVES = ("all_gather", "psum", "ppermute", "all_to_all", "pmax", "pmin")
 
 
@@ -43,6 +43,7 @@ class Dependence(NamedTuple):
         curved: How it is not linear in batch statistics. Returning to the examples clears this,
             as in BatchNorm.
         mixed: How one example's part in it depends on other examples.
+        order: Which examples it holds.
         normalised: Whether a trained batch statistic returned to the examples.
         rounded: Whether a batch statistic in it was rounded to low precision.
         gathered: Whether a collective brought it other devices' examples, which was asked for.
@@ -56,13 +57,16 @@ class Dependence(NamedTuple):
     divisors: frozenset[frozenset[int]] = frozenset()
     curved: str | None = None
     mixed: str | None = None
+    order: Order = Order()
     normalised: bool = False
     rounded: bool = False
     gathered: bool = False
 
 
-def dependences(small: Any, large: Any, inputs: Sequence[Dependence]) -> list[Dependence] | None:
-    """Those of a jaxpr's outputs, given its twin at twice the batch. None if they differ."""
+def dependences(
+    small: Any, large: Any, inputs: Sequence[Dependence], n: int
+) -> list[Dependence] | None:
+    """Those of a jaxpr's outputs, at `n` examples, given its twin at `2n`. None if they differ."""
     small, large = (getattr(jaxpr, "jaxpr", jaxpr) for jaxpr in (small, large))
     outlines = [[(e.primitive, len(e.invars)) for e in jaxpr.eqns] for jaxpr in (small, large)]
     if outlines[0] != outlines[1] or len(small.invars) != len(inputs):
@@ -81,42 +85,33 @@ def dependences(small: Any, large: Any, inputs: Sequence[Dependence]) -> list[De
         given = list(map(read, eqn.invars, twin.invars))
         bodies = [_bodies(each) for each in (eqn, twin)]
         if bodies[0]:
-            found = _through(eqn, twin, given, list(zip(*bodies, strict=True)))
+            found = _through(eqn, twin, given, list(zip(*bodies, strict=True)), n)
         else:
             grown = [_growth(*pair) > 1 for pair in zip(eqn.invars, twin.invars, strict=True)]
             outputs = zip(eqn.outvars, map(_growth, eqn.outvars, twin.outvars), strict=True)
             found = [_result(eqn, given, grown, *output) for output in outputs]
-            if given and not given[0].gathered and (cause := _reordering(eqn, twin, given[0])):
-                found = [each._replace(mixed=cause) for each in found]
+            if operands := _operands(eqn, twin, given):
+                cause = mixing(eqn, operands, n)
+                for index, pair in enumerate(zip(eqn.outvars, twin.outvars, strict=True)):
+                    order = order_of(eqn, operands, n, index, _growth(*pair) > 1)
+                    found[index] = found[index]._replace(
+                        mixed=found[index].mixed or cause, order=order
+                    )
         known |= zip(eqn.outvars, found, strict=True)
     return list(map(read, small.outvars, large.outvars))
 
 
-def _doubled_axes(var: Any, twin: Any) -> set[int]:
-    shapes = (getattr(each.aval, "shape", ()) for each in (var, twin))
-    return {axis for axis, (n, m) in enumerate(zip(*shapes, strict=False)) if 0 < 2 * n == m}
+def _operands(eqn: Any, twin: Any, given: list[Dependence]) -> list[Operand]:
+    """The inputs that depend on this device's examples."""
+    return [
+        Operand(i, x.order, a.aval.shape, b.aval.shape, _is_float(a), x.trained, x.smooth)
+        for i, (x, a, b) in enumerate(zip(given, eqn.invars, twin.invars, strict=True))
+        if x.data and not x.gathered and hasattr(a.aval, "shape")
+    ]
 
 
-def _reordering(eqn: Any, twin: Any, operand: Dependence) -> str | None:
-    """How an operation along the examples makes their order or their neighbours count."""
-    name, var = eqn.primitive.name, eqn.invars[0]
-    if not (operand.trained and (examples := _doubled_axes(var, twin.invars[0]))):
-        return None
-    if name in _RANKING + _RUNNING + ("rev",):
-        names = "dimension", "dimensions", "axis", "reduction_dimension"
-        axes = next((eqn.params[key] for key in names if key in eqn.params), -1)
-        if examples.isdisjoint(np.ravel(axes) % var.aval.ndim):
-            return None
-    # An MoE sorts and counts its tokens' choices only to group them, and those have no gradient.
-    if name in _RANKING and jnp.issubdtype(var.aval.dtype, jnp.inexact):
-        return "ranks the examples, as a median or hard-example mining does"
-    if not (operand.smooth and operand.data):
-        return None
-    if name in _RUNNING:
-        return "takes a running sum or maximum over the examples, as Cox's likelihood does"
-    # Halves of a batch that the loss itself joined, as DPO's does, double with it.
-    is_shift = name == "slice" and examples - _doubled_axes(eqn.outvars[0], twin.outvars[0])
-    return "picks examples by their place in the batch" if is_shift or name == "rev" else None
+def _is_float(var: Any) -> bool:
+    return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)
 
 
 def _bodies(eqn: Any) -> list[Any]:
@@ -124,15 +119,17 @@ def _bodies(eqn: Any) -> list[Any]:
     return [] if eqn.primitive.name.startswith("scatter") else called_by(eqn)
 
 
-def _through(eqn: Any, twin: Any, given: list[Dependence], bodies: list[Any]) -> list[Dependence]:
+def _through(
+    eqn: Any, twin: Any, given: list[Dependence], bodies: list[Any], n: int
+) -> list[Dependence]:
     """The outputs of a call, a loop or a branch."""
     unknown, is_branch = _joined(given)._replace(degree=None), "branches" in eqn.params
     pairs = bodies if is_branch or len(bodies) == 1 else []
-    found: list[Any] = [dependences(small, large, given[is_branch:]) for small, large in pairs]
+    found: list[Any] = [dependences(small, large, given[is_branch:], n) for small, large in pairs]
     if not found or any(each is None or len(each) != len(eqn.outvars) for each in found):
         return [unknown] * len(eqn.outvars)
     if eqn.params.get("length") != twin.params.get("length"):
-        return _over_examples(eqn, pairs[0], found[0], unknown)
+        return _over_examples(eqn, pairs[0], found[0], unknown, n)
     results = []
     for choices in zip(*found, strict=True):
         varying = [each for each in choices if each.data or each.trained] or choices
@@ -141,29 +138,34 @@ def _through(eqn: Any, twin: Any, given: list[Dependence], bodies: list[Any]) ->
 
 
 def _over_examples(
-    scan: Any, bodies: Any, first: list[Dependence], unknown: Dependence
+    scan: Any, bodies: Any, first: list[Dependence], unknown: Dependence, n: int
 ) -> list[Dependence]:
     """The outputs of a scan over examples or chunks of them, from those of its `first` round."""
     small, large = bodies
-    body, carried = getattr(small, "jaxpr", small), carried_inputs(scan)
+    carried, results = carried_inputs(scan), list(first)
     # Each input stands in for a leaf of the batch, to see which outputs it reaches.
-    marks = [Dependence(frozenset([index])) for index in range(len(body.invars))]
-    reach = dependences(small, large, marks)
-    learnt = {i for i, new in zip(carried, first, strict=False) if new.smooth and new.data}
-    results = []
-    for index, (value, reached) in enumerate(zip(first, reach or (), strict=True)):
-        others = set(carried) - set(carried[index : index + 1])
-        is_sum = index < len(carried) and is_only_added_to(
-            body, body.invars[carried[index]], body.outvars[index]
-        )
-        if is_sum and (value.data or value.trained) and not reached.data & others & learnt:
-            degree = None if value.degree is None else value.degree + 1
-            value = value._replace(statistic="sum", degree=degree)
-        elif index < len(carried):
-            value = unknown
-        elif reached.data & learnt:
-            value = value._replace(mixed="carries a value from one example to the next in a loop")
-        results.append(value)
+    marks = [Dependence(frozenset([index])) for index in range(len(scan.invars))]
+    reach = [each.data for each in dependences(small, large, marks, n) or ()]
+    learnt = {
+        index
+        for index, new, var in zip(carried, first, scan.outvars, strict=False)
+        if new.data and _is_float(var) and (new.smooth or not new.trained)
+    }
+    for output, index in enumerate(carried):
+        value, how = first[output], accumulation(small, [index], output)
+        if not how or value.degree is None or reach[output] & learnt - {index}:
+            results[output] = unknown
+        else:
+            degree, is_extreme = value.degree + (how == "sum"), how != "sum" and value.trained
+            curved = _EXTREME if is_extreme else value.curved
+            results[output] = value._replace(
+                statistic=how, degree=degree, curved=curved, order=Order()
+            )
+    # With more examples to a round it may be a pipeline, whose stages keep them apart.
+    for output in range(len(carried), len(first)) if scan.params["length"] == n else ():
+        if reach[output] & learnt:
+            cause = "carries a value from one example to the next in a loop"
+            results[output] = first[output]._replace(mixed=cause)
     return results
 
 
@@ -188,10 +190,16 @@ def _joined(given: Sequence[Dependence]) -> Dependence:
     )
 
 
-def _degree(name: str, given: Sequence[Dependence]) -> int | None:
+def _degree(name: str, given: Sequence[Dependence], is_small: bool) -> int | None:
     degrees: list[Any] = [each.degree for each in given]
     if None in degrees or (name in _CURVED and any(degrees)):
         return None
+    if (
+        name in ("stack", "concatenate")
+        and is_small
+        and len({x.trained for x in given if x.data}) > 1
+    ):
+        return None  # a sum beside its count, which cannot be told apart again
     if name in ("mul", "dot_general", "div"):
         return degrees[0] - degrees[1] if name == "div" else sum(degrees)
     # Constants, such as an epsilon or a penalty on the weights, leave the degree alone.
@@ -204,10 +212,13 @@ def _result(
     eqn: Any, given: list[Dependence], grown: list[bool], out: Any, growth: float
 ) -> Dependence:
     name, dtype = eqn.primitive.name, getattr(out.aval, "dtype", bool)
-    value = _joined(given)._replace(degree=0 if dtype == np.bool_ else _degree(name, given))
-    is_float = jnp.issubdtype(dtype, jnp.inexact)
+    is_small = all(var.aval.size == 1 for var in eqn.invars if hasattr(var.aval, "size"))
+    value = _joined(given)._replace(
+        degree=0 if dtype == np.bool_ else _degree(name, given, is_small)
+    )
+    is_float = _is_float(out)
     value = value._replace(smooth=value.smooth and is_float and name != "stop_gradient")
-    if name == "dynamic_slice" and growth <= 1 and grown[0]:  # a loop's `x[i]`
+    if name == "dynamic_slice" and grown[0]:  # a loop's `x[i]`
         return given[0]
     if name.startswith(_COLLECTIVES):
         return value._replace(degree=None, gathered=True)
@@ -232,7 +243,7 @@ def _result(
             degree = None if value.degree is None else value.degree + 1
             return value._replace(statistic="sum", degree=degree)
         if name in _EXTREMES:
-            curved = "takes a maximum or minimum over the batch" if value.trained else None
+            curved = _EXTREME if value.trained else None
             return value._replace(statistic=_EXTREMES[name], curved=curved)
         return value._replace(degree=None)
     statistics = {each.statistic for each in given if each.statistic}
@@ -268,7 +279,8 @@ def _divisors(name: str, given: Sequence[Dependence]) -> list[frozenset[int]]:
 
 def _curving(name: str, given: Sequence[Dependence]) -> str | None:
     trained = [bool(each.statistic and each.trained) for each in given]
-    if (name in ("mul", "dot_general") and all(trained)) or (name == "div" and trained[1]):
+    is_ratio = name == "div" and trained[1] and given[1].degree is not None
+    if (name in ("mul", "dot_general") and all(trained)) or is_ratio:
         return "multiplies or divides batch statistics, as a balance or Dice loss does"
     has_penalty = name in ("add", "sub") and any(each.trained and not each.data for each in given)
     if has_penalty and any(each.statistic and each.degree == 1 for each in given):
@@ -280,7 +292,7 @@ def _mixing(
     eqn: Any, given: list[Dependence], grown: list[bool], value: Dependence, growth: float
 ) -> str | None:
     if growth >= 4 and value.trained and value.data and not value.gathered:
-        is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+        is_float = _is_float(eqn.outvars[0])
         return "compares examples with each other, as a contrastive loss does" if is_float else None
     if eqn.primitive.name == "gather" and grown[0] and eqn.invars[0].aval.ndim == 1:
         table, indices = given

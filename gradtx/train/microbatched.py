@@ -1,5 +1,6 @@
 """Microbatches inside a loss that needs the whole batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import typed_like, widen
 from gradtx.data import batch_size_of
+from gradtx.train.batch_checks import mixing_in
 from gradtx.train.microbatches import from_microbatches, into_microbatches
 from gradtx.train.trained import trained_leaves, with_trained_leaves
 
@@ -19,7 +21,8 @@ def microbatched(fn: Callable[..., PyTree], microbatches: checks.Count) -> Calla
 
     Use it inside a loss that mixes examples, such as a contrastive one, for the part of the model
     that does not. The result and its gradient are exact. It holds one microbatch's activations at
-    a time, and pays with a second forward pass.
+    a time, and pays with a second forward pass. It refuses an `fn` whose trace shows that it mixes
+    examples, but lets BatchNorm take a microbatch's statistics.
 
     Args:
         fn: `fn(params, batch, **keywords)` returns a tree of arrays with an entry for each example.
@@ -58,6 +61,14 @@ def microbatched(fn: Callable[..., PyTree], microbatches: checks.Count) -> Calla
 
         parts = jnp.arange(microbatches), into_microbatches(batch, microbatches)
         outputs = from_microbatches(jax.lax.map(on_part, parts))
+        part = jax.tree.map(lambda x: x[0], parts[1])
+        if microbatches > 1 and (
+            cause := mixing_in(functools.partial(fn, **keywords), params, part)
+        ):
+            raise ValueError(
+                f"microbatched: fn {cause}, but it sees one microbatch at a time. "
+                "Do that outside, on its outputs."
+            )
         return jax.tree.map(lambda x: x[:examples], outputs) if size > examples else outputs
 
     return run

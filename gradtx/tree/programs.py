@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+_CALLS = ("jit", "closed_call", "remat2", "checkpoint", "cond", "scan")
+
 
 def called_by(eqn: Any) -> list[Any]:
     """The programs inside an operation."""
@@ -79,19 +81,36 @@ def carried_inputs(scan: Any) -> list[int]:
     return list(range(inputs - outputs, inputs))
 
 
-def is_only_added_to(jaxpr: Any, var: Any, result: Any) -> bool:
-    """Whether `result` is `var` plus terms, and nothing else reads `var`."""
-    uses = [(eqn, i) for eqn in jaxpr.eqns for i, each in enumerate(eqn.invars) if each is var]
-    if var is result or len(uses) != 1:
-        return var is result
-    ((eqn, position),) = uses
-    name = eqn.primitive.name
-    if name in ("add", "convert_element_type") or (name, position) == ("sub", 0):
-        return is_only_added_to(jaxpr, eqn.outvars[0], result)
-    return any(
-        is_only_added_to(body, body.invars[position], inner)
-        and is_only_added_to(jaxpr, outer, result)
-        for body in (getattr(each, "jaxpr", each) for each in called_by(eqn))
-        if len(body.invars) == len(eqn.invars) and len(body.outvars) == len(eqn.outvars)
-        for inner, outer in zip(body.outvars, eqn.outvars, strict=True)
-    )
+def accumulation(jaxpr: Any, positions: Collection[int], output: int) -> str | None:
+    """Whether an output is an input's "sum", "max" or "min" with values that do not depend on it.
+
+    It is "" if the output is that input, and None for anything else.
+    """
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    kinds: dict[Any, str | None] = {jaxpr.invars[position]: "" for position in positions}
+    for eqn in jaxpr.eqns:
+        uses = [i for i, var in enumerate(eqn.invars) if not hasattr(var, "val") and var in kinds]
+        for index, var in enumerate(eqn.outvars if uses else ()):
+            found = {*(kinds[eqn.invars[i]] for i in uses), *_steps(eqn, uses, index)} - {""}
+            kinds[var] = None if len(found) > 1 else next(iter(found), "")
+    result = jaxpr.outvars[output]
+    return None if hasattr(result, "val") else kinds.get(result)
+
+
+def _steps(eqn: Any, uses: list[int], output: int) -> list[str | None]:
+    """What an operation may do to the running value, which it gets at the positions `uses`."""
+    name, bodies = eqn.primitive.name, called_by(eqn)
+    if name == "convert_element_type" or (name == "select_n" and uses == [1, 2]):
+        return [""]
+    if len(uses) == 1 and name in ("add", "max", "min"):
+        return ["sum" if name == "add" else name]
+    if uses == [0] and name in ("sub", "scatter-add", "scatter_add"):
+        return ["sum"]
+    positions = [position - ("branches" in eqn.params) for position in uses]
+    if positions[0] < 0 or name not in _CALLS:
+        return [None]
+    return [accumulation(body, positions, output) for body in bodies]
+
+
+def draws_random_numbers(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name.startswith(("random_", "rng_")) for eqn in _equations(jaxpr))

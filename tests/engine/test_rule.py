@@ -119,7 +119,8 @@ def test_scale_by_layer_takes_traced_factors_and_needs_a_leaf_with_layers():
 
     assert jax.jit(scaled)(0.5).tolist() == [1, 0.5, 0.25]
     with pytest.raises(ValueError, match="no leaf has layers"):
-        gradtx.scale_by_layer([1, 2, 3], axes={"blocks": gradtx.Axes(experts=0)}).init(x)
+        experts = gradtx.scale_by_layer([1, 2, 3], axes={"blocks": gradtx.Axes(experts=0)})
+        gradtx.chain(experts, gradtx.freeze("head")).init(x)
     with pytest.raises(TypeError, match="not a function"):
         gradtx.scale_by_layer(abs, stacked="blocks")
     frozen = gradtx.chain(gradtx.scale_by_layer([1, 2, 3], stacked="blocks"), gradtx.freeze("b*"))

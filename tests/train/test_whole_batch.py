@@ -168,7 +168,56 @@ def against_others(move):
     return lambda p, b: jnp.mean(move(b["x"] @ p["left"]) * (b["y"] @ p["left"]))
 
 
+def in_groups(params, batch):
+    """GRPO: each reward against those of the other answers to its prompt."""
+    rewards = batch["y"][:, 0].reshape(-1, 2)
+    return jnp.mean((rewards - rewards.mean(1, keepdims=True)).ravel() * per_example(params, batch))
+
+
+def preferring(cut):
+    return lambda p, b: jnp.mean(jax.nn.softplus(jnp.subtract(*cut(per_example(p, b)))))
+
+
+def sum_where_positive(params, batch):
+    def add(total, loss):
+        return jnp.where(loss > 0, total + loss, total), None
+
+    return jax.lax.scan(add, 0.0, per_example(params, batch))[0]
+
+
+def in_halves(params, batch):
+    losses, half = per_example(params, batch), len(batch["x"]) // 2
+    part = functools.partial(jax.lax.dynamic_slice_in_dim, losses, slice_size=half)
+    return jax.lax.fori_loop(0, 2, lambda i, total: total + part(i * half).sum(), 0.0)
+
+
+def unrolled_sum(params, batch):
+    losses = per_example(params, batch)
+    return sum(losses[start : start + 2].sum() for start in range(0, len(losses), 2))
+
+
+def mapped(params, batch, size):
+    return jax.lax.map(jnp.sin, per_example(params, batch), batch_size=size)
+
+
+def unseen_groups(params, batch):
+    z = (batch["x"] @ params["left"]).reshape(-1, 2, 24)
+    return jnp.mean(jnp.einsum("gid,gjd->gij", z, z) ** 2)
+
+
+# What only the first batch's numbers show.
+UNSEEN = {"unrolled sum", "products in groups", "shuffled", "faint variance", "standardised"}
 REFUSED = {
+    "groups": (in_groups, "groups of adjacent examples"),
+    "products in groups": (unseen_groups, "trade places"),
+    "interleaved pairs": (preferring(lambda z: (z[::2], z[1::2])), "by their place"),
+    "pairs as groups": (preferring(lambda z: [z.reshape(-1, 2)[:, i] for i in (0, 1)]), "place"),
+    "halves": (preferring(lambda z: jnp.split(z, 2)), "by their place"),
+    "mixup": (lambda p, b: jnp.mean(((b["x"] + b["x"][::-1]) @ p["left"]) ** 2), "by their place"),
+    "guarded sum": (sum_where_positive, "is a sum"),
+    "sum in halves": (in_halves, "is a sum"),
+    "unrolled sum": (unrolled_sum, "is a sum"),
+    "sum with a remainder": (lambda p, b: mapped(p, b, 8).sum(), "is a sum"),
     "sum in chunks": (lambda p, b: in_chunks(p, b)[2], "is a sum"),
     "tokens in chunks": (lambda p, b: jnp.divide(*in_chunks(p, b)[:2]), "depends on the data"),
     "looped sum": (looped_sum, "is a sum"),
@@ -240,6 +289,14 @@ def test_a_cut_batch_refuses_what_is_no_weighted_mean(name, options):
     with pytest.raises(ValueError, match=f"^data_parallel: .*{cause}.*gradtx.microbatched"):
         dp.step(state, mixing.BATCHES[0])
     assert not state.step.is_deleted()
+
+
+@pytest.mark.parametrize("name", sorted(REFUSED.keys() - UNSEEN))
+def test_the_trace_alone_refuses_it(name):
+    loss_fn, cause = REFUSED[name]
+    with pytest.raises(ValueError, match=f"^value_and_grad: .*{cause}"):
+        ours = gradtx.value_and_grad(loss_fn, microbatches=2)
+        jax.eval_shape(ours, mixing.PARAMS, mixing.BATCHES[0])
 
 
 def test_a_wrong_weight_fn_is_seen_through_bfloat16():
@@ -373,6 +430,10 @@ def test_a_mean_over_tokens_in_chunks_needs_only_its_weight_fn():
         lambda p, b: in_chunks(p, b, lambda add: add)[2] / len(b["x"]),
         lambda p, b: looped_sum(p, b) / len(b["x"]),
         lambda p, b: jnp.mean(jnp.cumsum(b["x"] @ p["left"], 1)[:, ::-1][:, 1:] ** 2),
+        lambda p, b: mapped(p, b, 5).mean(),
+        lambda p, b: per_example(p, b).reshape(-1, 2).mean(1).mean(),
+        lambda p, b: sum_where_positive(p, b) / len(b["x"]),
+        lambda p, b: unrolled_sum(p, b) / len(b["x"]),
         running_mean,
         joined_pairs,
         into_slots,
@@ -405,6 +466,21 @@ def test_auxiliary_maxima_and_sums(options):
     _, metrics = stepped(loss_fn, 2.0, x, has_aux=True, **options)
     expected = loss_fn(2.0, jnp.asarray(x))[1]
     assert_close({name: metrics[name] for name in expected}, expected)
+
+
+def test_auxiliary_outputs_that_a_loop_carries():
+    def loss_fn(w, x):
+        def add(carry, value):
+            highest, counts, steps = carry
+            new = jnp.maximum(highest, value), counts.at[value.astype(int) % 2].add(1.0), steps + 1
+            return new, None
+
+        return jnp.mean(w * x), jax.lax.scan(add, (0.0, jnp.zeros(2), 0.0), x)[0]
+
+    x = np.arange(16, dtype="f")
+    assert_close(
+        stepped(loss_fn, 2.0, x, has_aux=True, microbatches=2)[1]["aux"], (15, np.full(2, 8), 16)
+    )
 
 
 def test_an_integer_count_that_overflows_over_the_parts():
@@ -452,3 +528,11 @@ def test_microbatched_holds_one_microbatchs_activations_and_sums_in_float32():
     assert jax.value_and_grad(lambda w: thirds(w, jnp.arange(1.0, 5)).sum())(2.0) == (20, 10)
     with pytest.raises(ValueError, match=r"^microbatched: .*Take means and sums outside"):
         gradtx.microbatched(lambda w, x: x.mean(), 2)(0.0, ONES)
+
+
+def test_microbatched_refuses_a_function_that_mixes_examples():
+    def similarities(w, x):
+        return jax.nn.logsumexp((w * x) @ x.T, 1)
+
+    with pytest.raises(ValueError, match=r"^microbatched: fn compares examples"):
+        gradtx.microbatched(similarities, 2)(1.0, np.ones((8, 3), "f"))
