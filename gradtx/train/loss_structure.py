@@ -194,11 +194,8 @@ def _degree(name: str, given: Sequence[Dependence], is_small: bool) -> int | Non
     degrees: list[Any] = [each.degree for each in given]
     if None in degrees or (name in _CURVED and any(degrees)):
         return None
-    if (
-        name in ("stack", "concatenate")
-        and is_small
-        and len({x.trained for x in given if x.data}) > 1
-    ):
+    kinds = {each.trained for each in given if each.data}
+    if name in ("stack", "concatenate") and is_small and len(kinds) > 1:
         return None  # a sum beside its count, which cannot be told apart again
     if name in ("mul", "dot_general", "div"):
         return degrees[0] - degrees[1] if name == "div" else sum(degrees)

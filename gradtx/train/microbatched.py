@@ -61,10 +61,8 @@ def microbatched(fn: Callable[..., PyTree], microbatches: checks.Count) -> Calla
 
         parts = jnp.arange(microbatches), into_microbatches(batch, microbatches)
         outputs = from_microbatches(jax.lax.map(on_part, parts))
-        part = jax.tree.map(lambda x: x[0], parts[1])
-        if microbatches > 1 and (
-            cause := mixing_in(functools.partial(fn, **keywords), params, part)
-        ):
+        bound, first = functools.partial(fn, **keywords), jax.tree.map(lambda x: x[0], parts[1])
+        if microbatches > 1 and (cause := mixing_in(bound, params, first)):
             raise ValueError(
                 f"microbatched: fn {cause}, but it sees one microbatch at a time. "
                 "Do that outside, on its outputs."
