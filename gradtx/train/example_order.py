@@ -78,9 +78,24 @@ def mixing(eqn: Any, operands: Sequence[Operand], n: int) -> str | None:
             return "takes a running sum or maximum over the examples, as Cox's likelihood does"
         if first.members(n) in axes and not set(first.doubled) & set(axes):
             return _IN_GROUPS
+    if first.position == 0 and first.examples(n) in _window_axes(eqn):
+        return _BY_PLACE
+    if name == "dot_general" and len(operands) == 2:
+        sides = zip(operands, *eqn.params["dimension_numbers"], strict=True)
+        if all(x.members(n) not in (None, *summed, *shared) for x, summed, shared in sides):
+            return _IN_GROUPS
     grown = [each for each in operands if each.shape != each.twin]
     known = {x.order.place for x in grown if x.order.place or x.examples(n) is not None}
     return _BY_PLACE if len(known) > 1 and not name.startswith(_INDEXING) else None
+
+
+def _window_axes(eqn: Any) -> list[int]:
+    """The axes along which a convolution or a pooling reads several elements."""
+    if eqn.primitive.name == "conv_general_dilated":
+        image, kernel, _ = eqn.params["dimension_numbers"]
+        pairs = zip(image[2:], kernel[2:], strict=True)
+        return [axis for axis, own in pairs if eqn.invars[1].aval.shape[own] > 1]
+    return [axis for axis, size in enumerate(eqn.params.get("window_dimensions", ())) if size > 1]
 
 
 def _is_linear(eqn: Any, operands: Sequence[Operand]) -> bool:

@@ -200,16 +200,19 @@ def mapped(params, batch, size):
     return jax.lax.map(jnp.sin, per_example(params, batch), batch_size=size)
 
 
-def unseen_groups(params, batch):
+def products_in_groups(params, batch):
     z = (batch["x"] @ params["left"]).reshape(-1, 2, 24)
     return jnp.mean(jnp.einsum("gid,gjd->gij", z, z) ** 2)
 
 
 # What only the first batch's numbers show.
-UNSEEN = {"unrolled sum", "products in groups", "shuffled", "faint variance", "standardised"}
+UNSEEN = {"unrolled sum", "shuffled groups", "shuffled", "faint variance", "standardised"}
 REFUSED = {
     "groups": (in_groups, "groups of adjacent examples"),
-    "products in groups": (unseen_groups, "trade places"),
+    "products in groups": (products_in_groups, "groups of adjacent examples"),
+    "shuffled groups": (against_others(lambda z: z[jnp.arange(len(z)) ^ 1]), "trade places"),
+    "smoothed": (lambda p, b: jnp.convolve(per_example(p, b), ONES[:2], "same").mean(), "place"),
+    "pooled": (against_others(lambda z: nn.max_pool(z, (2,), padding="SAME")), "by their place"),
     "interleaved pairs": (preferring(lambda z: (z[::2], z[1::2])), "by their place"),
     "pairs as groups": (preferring(lambda z: [z.reshape(-1, 2)[:, i] for i in (0, 1)]), "place"),
     "halves": (preferring(lambda z: jnp.split(z, 2)), "by their place"),
