@@ -83,8 +83,7 @@ def read_loss(objective: Objective, inputs: Inputs, part: PyTree) -> list[str | 
 
 def mixing_in(function: Callable[..., PyTree], params: PyTree, part: PyTree) -> str | None:
     """How the trace of `function(params, part)` shows an example's outputs to depend on others."""
-    as_aux = Objective("microbatched", lambda *given: (0.0, function(*given)), None, True, 1, False)
-    _, outputs = _dependences(as_aux, Inputs(params), part)
+    _, outputs = _dependences(Objective.of_outputs("microbatched", function), Inputs(params), part)
     return next((each.mixed for each in outputs if each.mixed), None)
 
 

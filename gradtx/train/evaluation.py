@@ -94,7 +94,7 @@ def measurer(objective: Objective, layout: Layout, eval_fn: Callable[..., PyTree
                 "data_parallel: evaluate's function returned a value for each example. "
                 "Return means over the batch, or integer counts."
             )
-        as_aux = Objective(objective.caller, lambda *a: (0.0, result_of(*a)), None, True, 1, False)
+        as_aux = Objective.of_outputs(objective.caller, result_of)
         terms, reductions = (
             objective.weights(inputs, batch),
             read_loss(as_aux, Inputs(inputs.params), batch),

@@ -44,6 +44,10 @@ class Operand(NamedTuple):
     smooth: bool
 
     @property
+    def grows(self) -> bool:
+        return self.shape != self.twin
+
+    @property
     def doubled(self) -> list[int]:
         pairs = enumerate(zip(self.shape, self.twin, strict=False))
         return [axis for axis, (n, m) in pairs if 0 < 2 * n == m]
@@ -84,7 +88,7 @@ def mixing(eqn: Any, operands: Sequence[Operand], n: int) -> str | None:
         sides = zip(operands, *eqn.params["dimension_numbers"], strict=True)
         if all(x.members(n) not in (None, *summed, *shared) for x, summed, shared in sides):
             return _IN_GROUPS
-    grown = [each for each in operands if each.shape != each.twin]
+    grown = [each for each in operands if each.grows]
     known = {x.order.place for x in grown if x.order.place or x.examples(n) is not None}
     return _BY_PLACE if len(known) > 1 and not name.startswith(_INDEXING) else None
 
@@ -106,7 +110,7 @@ def _is_linear(eqn: Any, operands: Sequence[Operand]) -> bool:
     is_scaled = name == "mul" or (name, first.position) == ("div", 0)
     is_spread = eqn.outvars[0].aval.size > math.prod(first.shape)
     # A batch statistic, such as a count, is the same for all groups.
-    is_alone = all(each.shape == each.twin for each in operands[1:])
+    is_alone = not any(each.grows for each in operands[1:])
     return (is_scaled or name in _LINEAR) and is_alone and not is_spread
 
 
@@ -134,7 +138,7 @@ def _place(eqn: Any, operands: Sequence[Operand], n: int, output: int, grows: bo
         if (axis := first.members(n)) is not None:
             groups = held.reshape(-1, first.shape[axis])
             return tuple(groups[:, _taken(eqn, axis, output)].ravel().tolist())
-    grown = [each for each in operands if each.shape != each.twin]
+    grown = [each for each in operands if each.grows]
     places: list[Any] = [each.order.place for each in operands]
     if name == "concatenate" and len(set(places)) > 1:
         return None if None in places else sum(places, ())

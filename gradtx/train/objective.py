@@ -59,6 +59,11 @@ class Objective:
     must_be_mean: bool
     noise_leaves: tuple[int, ...] | None = None
 
+    @classmethod
+    def of_outputs(cls, caller: str, function: Callable[..., PyTree]) -> "Objective":
+        """A function's results as the auxiliary outputs of no loss, to read their trace."""
+        return cls(caller, lambda *given: (0.0, function(*given)), None, True, 1, False)
+
     def with_loss(self, loss_fn: Callable[..., Any]) -> "Objective":
         return dataclasses.replace(self, loss_fn=loss_fn)
 
