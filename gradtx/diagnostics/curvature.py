@@ -60,8 +60,9 @@ def sharpness(
     params: PyTree,
     batch: PyTree,
     *,
-    microbatches: int = 1,
+    microbatches: checks.Count = 1,
     weight_fn: Callable[[PyTree], Any] | None = None,
+    loss_per_microbatch: bool = False,
     mesh: Mesh | None = None,
     axis_name: Any = "data",
     tolerance: checks.Positive = 1e-3,
@@ -79,6 +80,7 @@ def sharpness(
         batch: The examples.
         microbatches: Into how many parts each device cuts its examples, to save memory.
         weight_fn: What the loss is a mean over, as in `value_and_grad`.
+        loss_per_microbatch: Whether you mean the mean of the parts' losses, as there.
         mesh: The devices over which to split the examples. By default they stay where they are.
         axis_name: The mesh's data axis, or a tuple of them.
         tolerance: It stops when the result is this close to an eigenvalue, relative to its size.
@@ -90,7 +92,7 @@ def sharpness(
         >>> round(gradtx.sharpness(loss_fn, jnp.ones(2), np.ones(4)), 3)
         2.0
     """
-    landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
+    landscape = Landscape(loss_fn, params, batch, weight_fn, loss_per_microbatch, mesh, axis_name)
     step = landscape.compiled(_lanczos_step, microbatches)
     previous = current = landscape.compiled(_first_vector, seed)()
     diagonal: list[float] = []

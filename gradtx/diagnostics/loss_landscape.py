@@ -50,8 +50,9 @@ def keskar_sharpness(
     *,
     epsilon: checks.Positive = 5e-4,
     iterations: checks.Count = 10,
-    microbatches: int = 1,
+    microbatches: checks.Count = 1,
     weight_fn: Callable[[PyTree], Any] | None = None,
+    loss_per_microbatch: bool = False,
     mesh: Mesh | None = None,
     axis_name: Any = "data",
     seed: checks.Whole = 0,
@@ -73,7 +74,7 @@ def keskar_sharpness(
         >>> round(gradtx.keskar_sharpness(loss_fn, 1.0, np.ones(4), epsilon=0.1), 3)
         4.0
     """
-    landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
+    landscape = Landscape(loss_fn, params, batch, weight_fn, loss_per_microbatch, mesh, axis_name)
     checks.require(not any(map(jnp.iscomplexobj, landscape.weights)), "params must be real.")
     climb = functools.partial(landscape.compiled(_climb, microbatches), epsilon)
     start, place, uphill = climb(*landscape.compiled(_first_climb, seed)(), 0.0)
@@ -112,8 +113,9 @@ def loss_slice(
     batch: PyTree,
     *,
     positions: Any = None,
-    microbatches: int = 1,
+    microbatches: checks.Count = 1,
     weight_fn: Callable[[PyTree], Any] | None = None,
+    loss_per_microbatch: bool = False,
     mesh: Mesh | None = None,
     axis_name: Any = "data",
 ) -> LossSlice:
@@ -133,7 +135,7 @@ def loss_slice(
     checks.require(positions.ndim == 1, "positions must be a list of numbers, such as [0, 0.5, 1].")
     first, last = FlatTree(start).arrays(), FlatTree(end).arrays()
     require_alike({"start": first, "end": last}, "Pass two sets of parameters of one model.")
-    landscape = Landscape(loss_fn, start, batch, weight_fn, mesh, axis_name)
+    landscape = Landscape(loss_fn, start, batch, weight_fn, loss_per_microbatch, mesh, axis_name)
     # By path: restored from a checkpoint, the same leaves may come in another order.
     paired = [jnp.asarray(last[k], wide_dtype(x)) for k, x in first.items() if is_trainable(x)]
     loss_at, ends = landscape.compiled(_loss_between, microbatches), landscape.weights_of(paired)

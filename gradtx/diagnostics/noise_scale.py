@@ -20,8 +20,9 @@ def gradient_noise(
     params: PyTree,
     batch: PyTree,
     *,
-    microbatches: int | None = None,
+    microbatches: checks.Count | None = None,
     weight_fn: Callable[[PyTree], Any] | None = None,
+    loss_per_microbatch: bool = False,
     mesh: Mesh | None = None,
     axis_name: Any = "data",
 ) -> GradientNoise:
@@ -41,6 +42,7 @@ def gradient_noise(
             example. Fewer are faster, and a loss that uses batch statistics needs several examples
             in each.
         weight_fn: What the loss is a mean over, as in `value_and_grad`.
+        loss_per_microbatch: Whether you mean the mean of the parts' losses, as there.
         mesh: The devices over which to split the examples. By default they stay where they are.
         axis_name: The mesh's data axis, or a tuple of them.
 
@@ -49,7 +51,7 @@ def gradient_noise(
         >>> float(noise.variance), float(noise.signal), float(noise.noise_scale)
         (0.5, 2.0, 0.25)
     """
-    landscape = Landscape(loss_fn, params, batch, weight_fn, mesh, axis_name)
+    landscape = Landscape(loss_fn, params, batch, weight_fn, loss_per_microbatch, mesh, axis_name)
     size = batch_size_of("gradient_noise", landscape.batch)
     checks.require(size > 1, "one example has no variance. Pass a batch of at least two.")
     own_size = size // landscape.devices
@@ -61,13 +63,13 @@ def gradient_noise(
 
 
 def _measure(loss: Loss, parts: int, weights: Weights, batch: PyTree) -> Any:
-    return loss.value_and_grad(parts, noise=True)(weights, batch)
+    # The noise is that of the parts' gradients, whatever batch statistics they use.
+    return loss.value_and_grad(parts, noise=True, may_normalise=True)(weights, batch)
 
 
 def _gap(loss: Loss, parts: int, weights: Weights, batch: PyTree, grads: Weights) -> jax.Array:
-    return global_norm(
-        jax.tree.map(jnp.subtract, loss.value_and_grad(parts)(weights, batch)[1], grads)
-    )
+    _, others = loss.value_and_grad(parts, may_normalise=True)(weights, batch)
+    return global_norm(jax.tree.map(jnp.subtract, others, grads))
 
 
 def _refuse_mixed_examples(

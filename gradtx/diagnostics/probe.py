@@ -17,9 +17,10 @@ from gradtx.precision.loss_scaling import uses_float16
 from gradtx.sharding.hosts import put
 from gradtx.sharding.mesh import data_axes, size_of
 from gradtx.train.feeder import Feeder
+from gradtx.train.objective import Objective
 from gradtx.train.parameters import refuse_model_state, refuse_settings
 from gradtx.train.trained import trained_leaves, with_trained_leaves
-from gradtx.train.value_and_grad import value_and_grad
+from gradtx.train.value_and_grad import differentiated
 from gradtx.tree.shards import MeshAxes
 
 Weights = list[jax.Array]
@@ -32,6 +33,7 @@ class Loss:
     caller: str
     loss_fn: Callable[..., Any]
     weight_fn: Callable[[PyTree], Any] | None
+    loss_per_microbatch: bool
     axes: MeshAxes
     structure: Any
     leaves: tuple[Any, ...]
@@ -59,11 +61,14 @@ class Loss:
             )
         return loss_of(weights)
 
-    def value_and_grad(self, microbatches: int, **options: Any) -> Callable[..., Any]:
+    def value_and_grad(
+        self, microbatches: int, *, noise: bool = False, may_normalise: bool = False
+    ) -> Callable[..., Any]:
         """`gradtx.value_and_grad` of the loss, as a function of the weights and the batch."""
-        options["span_devices"] = None if self.axes else True
         loss_fn = functools.partial(self)  # which can be hashed, whatever the leaves are
-        return value_and_grad(loss_fn, self.axes, microbatches, self.weight_fn, **options)
+        settings = self.weight_fn, False, microbatches, not self.loss_per_microbatch
+        objective = Objective(self.caller, loss_fn, *settings, may_normalise=may_normalise)
+        return differentiated(objective, self.axes, None if self.axes else True, noise)
 
 
 def _program(function: Callable[..., Any], *given: Any) -> Callable[..., Any]:
@@ -83,6 +88,7 @@ class Landscape:
         params: PyTree,
         batch: PyTree,
         weight_fn: Callable[[PyTree], Any] | None,
+        loss_per_microbatch: bool,
         mesh: Mesh | None,
         axis_name: Any,
     ) -> None:
@@ -94,7 +100,9 @@ class Landscape:
         leaves, structure = jax.tree.flatten(params)
         # A kept program must not keep the weights alive.
         others = tuple(0.0 if is_trainable(leaf) else leaf for leaf in leaves)
-        self._loss = Loss(self._name, loss_fn, weight_fn, self._axes, structure, others)
+        self._loss = Loss(
+            self._name, loss_fn, weight_fn, loss_per_microbatch, self._axes, structure, others
+        )
         self.devices = 1 if mesh is None else size_of(self._axes, mesh.shape)
         self._mesh = _mesh_under(params) if mesh is None else mesh
         self.weights = self.weights_of(params)

@@ -160,7 +160,7 @@ class DataParallel:
                 leaves = donatable(leaves, program.flat_shardings)
             keywords = checked_keywords(loss_args, tx_args, self.mesh, leaves)
             if is_traced:
-                leaves, metrics, _ = program.step(leaves, batch, *keywords, Problem.NONE)
+                leaves, metrics, _ = program.traced_step(leaves, batch, *keywords, Problem.NONE)
                 return jax.tree.unflatten(structure, leaves), metrics
             self._monitor.before_step(state)
             problem = self._monitor.problem

@@ -13,7 +13,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradtx.base import PyTree
-from gradtx.train.batch_checks import read_loss
+from gradtx.train.cutting.example_check import misjudged, refuse_outputs
+from gradtx.train.cutting.trace_check import read
 from gradtx.train.feeder import Feeder
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.objective import Inputs, Objective, total
@@ -53,6 +54,7 @@ class _Total:
 class _Measured:
     results: PyTree
     weights: PyTree
+    is_misjudged: jax.Array
     reductions: tuple[str | None, ...] = dataclasses.field(metadata={"static": True})
 
 
@@ -63,6 +65,8 @@ def evaluate(measure: Callable[[PyTree], Any], feeder: Feeder, batches: Iterable
     # One result stays in flight, so the devices work while the host fetches the next batch.
     queue: Any = itertools.chain(map(measure, feeder.whole_batches(batches)), [None])
     for measured, _ in itertools.pairwise(queue):
+        if measured.is_misjudged:
+            refuse_outputs("data_parallel")
         values, structure = jax.tree.flatten(jax.device_get(measured.results))
         reductions = dict(enumerate(measured.reductions)) | reductions
         for index, weight in enumerate(jax.tree.leaves(jax.device_get(measured.weights))):
@@ -95,9 +99,9 @@ def measurer(objective: Objective, layout: Layout, eval_fn: Callable[..., PyTree
                 "Return means over the batch, or integer counts."
             )
         as_aux = Objective.of_outputs(objective.caller, result_of)
-        terms, reductions = (
+        terms, reading = (
             objective.weights(inputs, batch),
-            read_loss(as_aux, Inputs(inputs.params), batch),
+            read(as_aux, Inputs(inputs.params), batch),
         )
 
         def weight_of(path: Any, leaf: jax.Array) -> jax.Array:
@@ -105,7 +109,8 @@ def measurer(objective: Objective, layout: Layout, eval_fn: Callable[..., PyTree
             return terms.get(getattr(path[-1], "key", "") if path else "", total(terms))
 
         weights = jax.tree.map_with_path(weight_of, outputs.shared)
-        measured = _Measured(outputs.shared, weights, tuple(reductions))
+        is_misjudged = misjudged(as_aux, Inputs(inputs.params), batch, reading)
+        measured = _Measured(outputs.shared, weights, is_misjudged, tuple(reading.reductions))
         return jax.lax.with_sharding_constraint(measured, PartitionSpec())
 
     return jax.jit(with_auto_axes(run, layout.mesh, PartitionSpec()))

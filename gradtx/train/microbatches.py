@@ -1,6 +1,5 @@
 """The exact weighted mean loss and gradient, over microbatches and mapped axes."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from gradtx.base.dtypes import is_trainable, wide_dtype, widen
 from gradtx.base.numerics import divide_or
 from gradtx.data import batch_size_of, check_divides
 from gradtx.precision.loss_scaling import uses_float16
-from gradtx.train.batch_checks import read_loss
+from gradtx.train.cutting import trace_check
 from gradtx.train.noise import check_parts, noise_norm, part_squares
 from gradtx.train.objective import Inputs, Objective, Terms, fold_keys, total, with_keys_of
 from gradtx.train.outputs import Outputs, combine, sort_outputs
@@ -88,9 +87,15 @@ def mean_over_parts(
     inputs = inputs._replace(params=with_trained_leaves(inputs.params, trained))
     reductions = []
     if devices * count > 1 and (objective.must_be_mean or objective.has_aux):
-        reductions = read_loss(objective, inputs, jax.tree.map(lambda x: x[0], parts))
+        first = jax.tree.map(lambda x: x[0], parts)
+        # No collective reaches the other microbatches.
+        reading = trace_check.read(objective, inputs, first, axes if count == 1 else ())
+        reductions = reading.reductions
+        if objective.must_be_mean:
+            trace_check.check(objective, inputs, reading)
     if len(weights) > 1:
-        objective = objective.with_loss(functools.partial(_with_empty_means, objective.loss_fn))
+        # A term with nothing to average would put NaN into the other terms' gradient.
+        objective = objective.with_loss(Replay(guard_division=True).of_loss(objective.loss_fn))
     # Dividing the loss spares a pass over the gradient. In low precision only a power of two
     # divides exactly, and none in a short range. Any other factor waits for the float32 sum.
     is_short = any(jnp.finfo(leaf.dtype).minexp > -126 for leaf in trained)
@@ -159,18 +164,6 @@ def mean_over_parts(
         loss_scale=None if scales is None else inputs.loss_scale,
         squares=combine(squares, shares, axes, saturate=False),
     )
-
-
-def _with_empty_means(
-    loss_fn: Callable[..., Any], params: PyTree, batch: PyTree, **given: Any
-) -> Any:
-    """A term with nothing to average would put NaN into the other terms' gradient."""
-
-    def loss(trained: Grads, batch: PyTree, given: dict[str, Any]) -> Any:
-        return loss_fn(with_trained_leaves(params, trained), batch, **given)
-
-    arguments = trained_leaves(params), batch, given
-    return Replay(guard_division=True)(loss, arguments, [None] * len(jax.tree.leaves(arguments)))
 
 
 def _relative_weights(

@@ -48,6 +48,8 @@ class Objective:
 
     Attributes:
         must_be_mean: False if the user has asked for the mean of the parts' losses.
+        tries_examples: Whether real examples will settle what the loss's trace leaves in doubt.
+        may_normalise: Whether the loss is meant to use each part's own batch statistics.
         noise_leaves: The positions, among the trained leaves, of those whose noise is measured.
     """
 
@@ -57,6 +59,8 @@ class Objective:
     has_aux: bool
     microbatches: int
     must_be_mean: bool
+    tries_examples: bool = False
+    may_normalise: bool = False
     noise_leaves: tuple[int, ...] | None = None
 
     @classmethod

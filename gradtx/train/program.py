@@ -15,7 +15,7 @@ from gradtx.base.dtypes import is_trainable
 from gradtx.data import batch_size_of
 from gradtx.sharding.matrices import knowing_splits
 from gradtx.sharding.placement import Placement
-from gradtx.train.batch_checks import refuse_errors, swapped_halves
+from gradtx.train.cutting.example_check import Findings, refuse_findings, try_examples
 from gradtx.train.frozen import unfrozen_scope
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.objective import Objective
@@ -34,6 +34,7 @@ class Program:
     Attributes:
         shardings: A sharding for each array of the TrainState.
         step: The jitted `step(leaves, batch, loss_args, tx_args, problem)`.
+        traced_step: The same for a caller's own `jit`, which has no examples to try the loss on.
     """
 
     def __init__(
@@ -44,7 +45,6 @@ class Program:
         layout: Layout,
         shard: str,
     ) -> None:
-        self._training = training
         self.placement = placement
         stored = placement if shard == "params" else dataclasses.replace(placement, data_axes=())
         self.whole = NamedSharding(placement.mesh, PartitionSpec())
@@ -62,8 +62,9 @@ class Program:
         self.structure: Any
         self.flat_shardings, self.structure = jax.tree.flatten(self.shardings)
         self.specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings)
-        outputs = (self.flat_shardings, None, self.whole)
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
+        trying = dataclasses.replace(training.objective, tries_examples=True)
+        self._training = dataclasses.replace(training, objective=trying)
+        self.step, self.traced_step = self._jitted(self._training), self._jitted(training)
         self._is_checked = False
 
     def telling_splits(self) -> AbstractContextManager[Any]:
@@ -71,12 +72,25 @@ class Program:
         params = self.placement.params.arrays()
         return knowing_splits({(k, x.shape): self.placement.split(k) for k, x in params.items()})
 
+    def _jitted(self, training: Training) -> Any:
+        def step(*arguments: Any) -> Any:
+            return self._step(training, *arguments)
+
+        outputs = (self.flat_shardings, None, self.whole)
+        return jax.jit(step, donate_argnums=0, out_shardings=outputs)
+
     def _step(
-        self, leaves: Sequence[Any], batch: PyTree, loss_args: Any, tx_args: Any, problem: jax.Array
+        self,
+        training: Training,
+        leaves: Sequence[Any],
+        batch: PyTree,
+        loss_args: Any,
+        tx_args: Any,
+        problem: jax.Array,
     ) -> tuple[list[jax.Array], dict[str, Any], jax.Array]:
         whole, examples = PartitionSpec(), PartitionSpec(self.layout.axes)
         run = with_auto_axes(
-            functools.partial(self._training.step, self.layout),
+            functools.partial(training.step, self.layout),
             self.layout.mesh,
             (self.specs, whole, Outputs(whole, examples), whole),
         )
@@ -136,13 +150,11 @@ class Program:
             half = max(batch_size_of(objective.caller, batch) // objective.microbatches // 2, 1)
             spanning = objective.with_loss(self.layout.on_global_arrays(objective.loss_fn))
 
-            def errors(state: TrainState, batch: PyTree, loss_args: Any) -> jax.Array:
-                return swapped_halves(spanning, half)(
-                    self._training.inputs(state, loss_args), batch
-                )
+            def tried(state: TrainState, batch: PyTree, loss_args: Any) -> Findings:
+                return try_examples(spanning, half, self._training.inputs(state, loss_args), batch)
 
-            run = with_auto_axes(errors, self.layout.mesh, PartitionSpec())
-            refuse_errors(
+            run = with_auto_axes(tried, self.layout.mesh, PartitionSpec())
+            refuse_findings(
                 objective, jax.jit(run, out_shardings=self.whole)(state, batch, loss_args)
             )
         self._is_checked = True

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from gradtx.base import PyTree
+from gradtx.train.trained import trained_leaves, with_trained_leaves
 from gradtx.tree.shards import MeshAxes, Split, spec_of
 
 _REMAT = ("remat2", "checkpoint")
@@ -69,11 +70,13 @@ class Replay:
         data_axes: Axis names to bind with size 1, for a layer that averages over them by name.
         has_model_axes: Whether any weight stays split while it is used.
         guard_division: Whether a scalar divisor of 0 counts as 1, so that an empty mean is 0.
+        fix_random_bits: Whether all random bits are the same, so that no shape changes a draw.
     """
 
     data_axes: MeshAxes = ()
     has_model_axes: bool = False
     guard_division: bool = False
+    fix_random_bits: bool = False
     _in_remat: bool = False
 
     def __call__(
@@ -85,6 +88,18 @@ class Replay:
         )(*args)
         values, _ = self._run(traced, jax.tree.leaves(args), origins)
         return jax.tree.unflatten(jax.tree.structure(shapes), values)
+
+    def of_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`loss_fn(params, batch, **keywords)`, replayed. Its other leaves need not be arrays."""
+
+        def replayed(params: PyTree, batch: PyTree, **given: Any) -> Any:
+            def loss(trained: list[jax.Array], batch: PyTree, given: dict[str, Any]) -> Any:
+                return loss_fn(with_trained_leaves(params, trained), batch, **given)
+
+            arguments = trained_leaves(params), batch, given
+            return self(loss, arguments, [None] * len(jax.tree.leaves(arguments)))
+
+        return replayed
 
     def _run(self, closed: Any, values: Sequence[Any], origins: Sequence[Any]) -> tuple[Any, Any]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -107,8 +122,12 @@ class Replay:
     def _equation(self, eqn: Any, args: list[Any], origins: list[Any]) -> tuple[Any, Any]:
         name, count = eqn.primitive.name, len(eqn.outvars)
         weights = {i: origin for i, origin in enumerate(origins) if isinstance(origin, Weight)}
-        if name in _OPENED and (weights or self.guard_division or self._named(eqn)):
+        is_changed = weights or self.guard_division or self.fix_random_bits or self._named(eqn)
+        if name in _OPENED and is_changed:
             return self._opened(eqn, args, origins)
+        if name == "random_bits" and self.fix_random_bits:
+            quarter = 2 ** (eqn.params["bit_width"] - 2)  # so that dropout keeps everything
+            return [jnp.full_like(bits, quarter) for bits in self._bind(eqn, args)], [None]
         if name == "div" and self.guard_division and not jnp.ndim(args[1]):
             args = [args[0], jnp.where(args[1] == 0, jnp.ones_like(args[1]), args[1])]
         if not weights:

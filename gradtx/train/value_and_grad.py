@@ -50,10 +50,11 @@ def value_and_grad(
             only axis, on an Auto mesh.
         microbatches: Into how many parts each device cuts its examples.
         weight_fn: What the loss is a mean over, as in `data_parallel`.
-        has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is that of the whole batch.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. The parts' sums, extremes and per-example
+            arrays in `aux` become those of the whole batch, and its other floats are averaged.
         span_devices: Under plain `jit`, as in `data_parallel`.
         loss_per_microbatch: Whether you mean the mean of the parts' losses. Otherwise a loss that
-            is cut into parts is refused if its trace shows that it is no weighted mean.
+            is cut into parts is refused unless its trace shows that it is a weighted mean.
         explicit_sharding: As in `data_parallel`.
         noise: Whether `f` returns a `GradientNoise` as well, third, for `track_noise`. It comes
             from the gradients of the devices and microbatches, of which there must be two or more.
@@ -66,6 +67,16 @@ def value_and_grad(
     """
     must_be_mean = not loss_per_microbatch and span_devices is not False
     objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches, must_be_mean)
+    return differentiated(objective, axis_name, span_devices, noise, explicit_sharding)
+
+
+def differentiated(
+    objective: Objective,
+    axis_name: Any,
+    span_devices: bool | None,
+    noise: bool = False,
+    explicit_sharding: bool = False,
+) -> Callable[..., tuple[Any, ...]]:
     axes = as_axes(axis_name)
 
     def loss_and_grad(params: PyTree, batch: PyTree, key: Any = None) -> tuple[Any, ...]:
@@ -85,7 +96,7 @@ def value_and_grad(
             means = _unmapped(own, inputs, batch, axes, span_devices, explicit_sharding)
         loss = total(means.terms)
         grads = dict(enumerate(means.grads)) | means.overwritten
-        value = (loss, means.aux.joined()) if has_aux else loss
+        value = (loss, means.aux.joined()) if objective.has_aux else loss
         results = value, gradient_tree(params, list(grads.values()))
         if not noise:
             return results

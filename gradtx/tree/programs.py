@@ -71,12 +71,15 @@ def constant_outputs(jaxpr: Any) -> list[bool]:
     return [hasattr(var, "val") or var not in varying for var in jaxpr.jaxpr.outvars]
 
 
-def carried_inputs(scan: Any) -> list[int]:
-    """The positions of a scan's carry among its inputs. It comes first among the outputs."""
-    body = getattr(scan.params["jaxpr"], "jaxpr", scan.params["jaxpr"])
+def carried_inputs(loop: Any) -> list[int]:
+    """The positions of a loop's carry among its body's inputs. It comes first among the outputs."""
+    if loop.primitive.name == "while":
+        first = len(loop.params["body_jaxpr"].in_avals) - len(loop.outvars)
+        return list(range(first, first + len(loop.outvars)))
+    body = getattr(loop.params["jaxpr"], "jaxpr", loop.params["jaxpr"])
     inputs, outputs = (
         sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
-        for outer, inner in ((scan.invars, body.invars), (scan.outvars, body.outvars))
+        for outer, inner in ((loop.invars, body.invars), (loop.outvars, body.outvars))
     )
     return list(range(inputs - outputs, inputs))
 
@@ -110,7 +113,3 @@ def _steps(eqn: Any, uses: list[int], output: int) -> list[str | None]:
     if positions[0] < 0 or name not in _CALLS:
         return [None]
     return [accumulation(body, positions, output) for body in bodies]
-
-
-def draws_random_numbers(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name.startswith(("random_", "rng_")) for eqn in _equations(jaxpr))

@@ -189,3 +189,13 @@ def test_a_slice_pairs_leaves_by_path():
     restored = {str(index): np.full(2, index) for index in start}
     line = gradtx.loss_slice(lambda w, x: jnp.mean(x * (w[2] - w[10])), start, restored, np.ones(2))
     assert_close(line.losses, np.full(31, -8.0))
+
+
+def test_a_probe_takes_a_loss_in_doubt_only_on_the_users_word():
+    def unrolled(w, x):
+        return sum(each * w**2 for each in x) / len(x)
+
+    with pytest.raises(ValueError, match=r"^sharpness: .*Python loop.*loss_per_microbatch=True"):
+        gradtx.sharpness(unrolled, 1.0, ONES, microbatches=2)
+    found = gradtx.sharpness(unrolled, 1.0, ONES, microbatches=2, loss_per_microbatch=True)
+    assert_close(found, 2.0, rtol=1e-4)

@@ -6,188 +6,39 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas
 
 import gradtx
 from tests import mixing
 from tests.tokens import mesh_of
-from tests.train.losses import ONES, per_example, stepped
+from tests.train.cut_losses import (
+    DOUBTED,
+    DOUBTED_MEANS,
+    MEANS,
+    REFUSED,
+    by_mean_weight,
+    hidden,
+    in_chunks,
+    positive,
+    unrolled_sum,
+)
+from tests.train.losses import per_example, stepped
 from tests.trees import assert_close, lenient
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-def in_bfloat16(loss_fn):
-    def loss(params, batch):
-        low = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (params, batch))
-        return loss_fn(*low).astype(jnp.float32)
-
-    return loss
+GIVEN = mixing.PARAMS, mixing.BATCHES[0]
 
 
-def scanned_balance(params, batch):
-    def layer(total, _):
-        return total + mixing.mixture(params, batch, coefficient=1e-6), None
-
-    return jax.lax.scan(jax.checkpoint(layer), 0.0, length=2)[0]
+def traced(loss_fn, **options):
+    return jax.eval_shape(gradtx.value_and_grad(loss_fn, microbatches=2, **options), *GIVEN)
 
 
-def positive(batch):
-    return (batch["y"][:, 0] > 0).astype(float)
-
-
-def in_chunks(params, batch, remat=jax.checkpoint):
-    """The masked sum, the mask's count and the plain sum, two examples at a time."""
-
-    def add(totals, chunk):
-        losses, mask = per_example(params, chunk), positive(chunk)
-        return (totals[0] + losses @ mask, totals[1] + mask.sum(), totals[2] + losses.sum()), None
-
-    chunks = jax.tree.map(lambda x: x.reshape(-1, 2, x.shape[1]), batch)
-    return jax.lax.scan(remat(add), (0.0, 0.0, 0.0), chunks)[0]
-
-
-def looped_sum(params, batch):
-    losses = per_example(params, batch)
-    return jax.lax.fori_loop(0, len(losses), lambda i, total: total + losses[i], 0.0)
-
-
-def against_a_baseline(params, batch):
-    def step(baseline, loss):
-        return 0.9 * baseline + 0.1 * loss, (loss - baseline) ** 2
-
-    return jax.lax.scan(step, 0.0, per_example(params, batch))[1].mean()
-
-
-def cox(params, batch):
-    risks = per_example(params, batch)
-    return jnp.mean(jax.lax.cumlogsumexp(risks) - risks)
-
-
-def against_others(move):
-    return lambda p, b: jnp.mean(move(b["x"] @ p["left"]) * (b["y"] @ p["left"]))
-
-
-def in_groups(params, batch):
-    """GRPO: each reward against those of the other answers to its prompt."""
-    rewards = batch["y"][:, 0].reshape(-1, 2)
-    return jnp.mean((rewards - rewards.mean(1, keepdims=True)).ravel() * per_example(params, batch))
-
-
-def preferring(cut):
-    return lambda p, b: jnp.mean(jax.nn.softplus(jnp.subtract(*cut(per_example(p, b)))))
-
-
-def sum_where_positive(params, batch):
-    def add(total, loss):
-        return jnp.where(loss > 0, total + loss, total), None
-
-    return jax.lax.scan(add, 0.0, per_example(params, batch))[0]
-
-
-def in_halves(params, batch):
-    losses, half = per_example(params, batch), len(batch["x"]) // 2
-    part = functools.partial(jax.lax.dynamic_slice_in_dim, losses, slice_size=half)
-    return jax.lax.fori_loop(0, 2, lambda i, total: total + part(i * half).sum(), 0.0)
-
-
-def unrolled_sum(params, batch):
-    losses = per_example(params, batch)
-    return sum(losses[start : start + 2].sum() for start in range(0, len(losses), 2))
-
-
-def mapped(params, batch, size):
-    return jax.lax.map(jnp.sin, per_example(params, batch), batch_size=size)
-
-
-def products_in_groups(params, batch):
-    z = (batch["x"] @ params["left"]).reshape(-1, 2, 24)
-    return jnp.mean(jnp.einsum("gid,gjd->gij", z, z) ** 2)
-
-
-# What only the first batch's numbers show.
-UNSEEN = {"unrolled sum", "shuffled groups", "shuffled", "faint variance", "standardised"}
-
-
-REFUSED = {
-    "groups": (in_groups, "groups of adjacent examples"),
-    "products in groups": (products_in_groups, "groups of adjacent examples"),
-    "shuffled groups": (against_others(lambda z: z[jnp.arange(len(z)) ^ 1]), "trade places"),
-    "smoothed": (lambda p, b: jnp.convolve(per_example(p, b), ONES[:2], "same").mean(), "place"),
-    "pooled": (against_others(lambda z: nn.max_pool(z, (2,), padding="SAME")), "by their place"),
-    "interleaved pairs": (preferring(lambda z: (z[::2], z[1::2])), "by their place"),
-    "pairs as groups": (preferring(lambda z: [z.reshape(-1, 2)[:, i] for i in (0, 1)]), "place"),
-    "halves": (preferring(lambda z: jnp.split(z, 2)), "by their place"),
-    "mixup": (lambda p, b: jnp.mean(((b["x"] + b["x"][::-1]) @ p["left"]) ** 2), "by their place"),
-    "guarded sum": (sum_where_positive, "is a sum"),
-    "sum in halves": (in_halves, "is a sum"),
-    "unrolled sum": (unrolled_sum, "is a sum"),
-    "sum with a remainder": (lambda p, b: mapped(p, b, 8).sum(), "is a sum"),
-    "sum in chunks": (lambda p, b: in_chunks(p, b)[2], "is a sum"),
-    "tokens in chunks": (lambda p, b: jnp.divide(*in_chunks(p, b)[:2]), "depends on the data"),
-    "looped sum": (looped_sum, "is a sum"),
-    "baseline": (against_a_baseline, "from one example to the next"),
-    "Cox": (cox, "running sum"),
-    "rolled": (against_others(lambda z: jnp.roll(z, 1, 0)), "by their place"),
-    "reversed": (against_others(lambda z: z[::-1]), "by their place"),
-    "sum": (lambda p, b: per_example(p, b).sum(), "is a sum"),
-    "sum and mean": (
-        lambda p, b: per_example(p, b).mean() + 1e-6 * per_example(p, b).sum(),
-        "is a sum",
-    ),
-    "faint balance": (
-        in_bfloat16(functools.partial(mixing.mixture, coefficient=0.01)),
-        "multiplies",
-    ),
-    "balance in a scan": (scanned_balance, "multiplies"),
-    "penalty over the size": (
-        lambda p, b: per_example(p, b).mean() + jnp.sum(p["left"] ** 2) / len(b["x"]),
-        "changes with the batch size",
-    ),
-    "penalty in the sum": (
-        lambda p, b: (per_example(p, b).sum() + jnp.sum(p["left"] ** 2)) / len(b["x"]),
-        "adds a penalty",
-    ),
-    "mapped sum": (
-        lambda p, b: jax.lax.map(lambda x: jnp.sum(x @ p["left"]), b["x"]).sum(),
-        "is a sum",
-    ),
-    "scattered sum": (
-        lambda p, b: jax.ops.segment_sum(per_example(p, b), b["y"].argmax(-1), 6).sum(),
-        "is a sum",
-    ),
-    "sum of a branch": (
-        lambda p, b: jax.lax.cond(p["left"][0, 0] > 0, jnp.sin, jnp.cos, per_example(p, b)).sum(),
-        "is a sum",
-    ),
-    "faint variance": (
-        lambda p, b: per_example(p, b).mean() + 1e-6 * (b["x"] @ p["left"]).var(0).mean(),
-        "normalises",
-    ),
-    "root": (lambda p, b: jnp.sqrt(per_example(p, b).mean()), "takes the sqrt"),
-    "worst case": (lambda p, b: per_example(p, b).max(), "takes a maximum"),
-    "no weight_fn": (
-        lambda p, b: jnp.mean(per_example(p, b), where=positive(b) > 0),
-        "depends on the data",
-    ),
-    "two counts": (
-        lambda p, b: per_example(p, b) @ positive(b) / positive(b).sum() + per_example(p, b).mean(),
-        "different counts",
-    ),
-    "sorted": (lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)), "ranks the"),
-    "hardest": (lambda p, b: jax.lax.top_k(per_example(p, b), 2)[0].mean(), "ranks the"),
-    "running": (lambda p, b: jnp.mean(jax.lax.cummax(per_example(p, b))), "running sum"),
-    "shuffled": (against_others(lambda z: z[jnp.arange(len(z)) - 1]), "trade places"),
-    "standardised": (
-        lambda p, b: jnp.mean(jax.nn.standardize(per_example(p, b)) ** 4),
-        "normalises",
-    ),
-}
-
-
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", REFUSED | DOUBTED)
 @pytest.mark.parametrize("options", [{"microbatches": 2}, {"noise_scale": True}], ids=str)
 def test_a_cut_batch_refuses_what_is_no_weighted_mean(name, options):
-    loss_fn, cause = REFUSED[name]
+    loss_fn, *_, cause = (REFUSED | DOUBTED)[name]
     dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(4), **options)
     state = dp.init(mixing.PARAMS)
     with pytest.raises(ValueError, match=f"^data_parallel: .*{cause}.*gradtx.microbatched"):
@@ -195,12 +46,60 @@ def test_a_cut_batch_refuses_what_is_no_weighted_mean(name, options):
     assert not state.step.is_deleted()
 
 
-@pytest.mark.parametrize("name", sorted(REFUSED.keys() - UNSEEN))
+@pytest.mark.parametrize("name", REFUSED | DOUBTED)
 def test_the_trace_alone_refuses_it(name):
-    loss_fn, cause = REFUSED[name]
-    with pytest.raises(ValueError, match=f"^value_and_grad: .*{cause}"):
-        ours = gradtx.value_and_grad(loss_fn, microbatches=2)
-        jax.eval_shape(ours, mixing.PARAMS, mixing.BATCHES[0])
+    loss_fn, cause, *_ = (REFUSED | DOUBTED)[name]
+    with pytest.raises(ValueError, match=f"^value_and_grad: .*but the loss [^.]*{cause}"):
+        traced(loss_fn)
+
+
+def test_a_step_that_cannot_try_examples_refuses_what_is_in_doubt():
+    dp = gradtx.data_parallel(unrolled_sum, gradtx.sgd(0.1), mesh_of(4), 2)
+    with pytest.raises(ValueError, match=r"Python loop.*no examples to try"):
+        jax.jit(dp.step)(dp.init(mixing.PARAMS), mixing.BATCHES[0])
+
+    def with_state(params, batch, model_state):
+        return unrolled_sum(params, batch), model_state
+
+    dp = gradtx.data_parallel(with_state, gradtx.sgd(0.1), mesh_of(4), 2)
+    with pytest.raises(ValueError, match=r"Python loop.*no examples to try"):
+        dp.step(dp.init(mixing.PARAMS, model_state=0.0), mixing.BATCHES[0])
+
+
+def test_a_kernel_does_not_hide_a_sum():
+    def copy(x, out):
+        out[...] = x[...]
+
+    def losses(params, batch):
+        shape = jax.ShapeDtypeStruct(batch["x"].shape, batch["x"].dtype)
+        return hidden(params, {"x": pallas.pallas_call(copy, shape, interpret=True)(batch["x"])})
+
+    assert traced(lambda p, b: losses(p, b).mean())[0].shape == ()
+    with pytest.raises(ValueError, match="is a sum"):
+        traced(lambda p, b: losses(p, b).sum())
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "microbatches", "cause"),
+    [
+        (lambda p, b: jax.lax.psum(hidden(p, b), "model").sum(), 1, "is a sum"),
+        (lambda p, b: hidden(jax.lax.pmean(p, "data"), b).sum(), 1, "is a sum"),
+        (
+            lambda p, b: jnp.mean(
+                (hidden(p, b) @ jax.lax.all_gather(hidden(p, b), "data", tiled=True).T) ** 2
+            ),
+            2,
+            "contrastive",
+        ),
+    ],
+    ids=["over another axis", "of the weights", "of one microbatch"],
+)
+def test_a_collective_that_brings_no_whole_batch_hides_nothing(loss_fn, microbatches, cause):
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+    ours = gradtx.value_and_grad(loss_fn, "data", microbatches)
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P(), "check_vma": False}
+    with pytest.raises(ValueError, match=cause):
+        jax.eval_shape(jax.shard_map(ours, mesh=mesh, **specs), *GIVEN)
 
 
 def test_a_wrong_weight_fn_is_seen_through_bfloat16():
@@ -254,59 +153,44 @@ def test_dropout_bfloat16_and_batch_norm_are_not_refused(norm):
     assert metrics["grad_norm"] > 0
 
 
-def running_mean(params, batch):
-    def step(carry, loss):
-        mean, count = carry
-        return (mean + (loss - mean) / count, count + 1), None
-
-    return jax.lax.scan(step, (0.0, 1.0), per_example(params, batch))[0][0]
-
-
-def joined_pairs(params, batch):
-    chosen, rejected = jnp.split(z := jnp.concatenate([batch["x"], batch["y"]]) @ params["left"], 2)
-    return jnp.mean(jax.nn.softplus(chosen - rejected) + z[: len(chosen)])
-
-
-def into_slots(params, batch):
-    """Each example goes to the next free slot of its expert, and none is dropped."""
-    chosen = jax.nn.one_hot((batch["x"] @ params["router"]).argmax(-1), 4)
-    slots = (jnp.cumsum(chosen, 0) * chosen).sum(-1).astype(int) - 1
-    placed = jnp.zeros((len(slots), 4)).at[slots, chosen.argmax(-1)].add(per_example(params, batch))
-    return placed.sum() / len(slots)
-
-
-def test_a_mean_over_tokens_in_chunks_needs_only_its_weight_fn():
+def test_batch_norm_passes_without_a_model_state_where_there_are_no_examples():
     def loss_fn(params, batch):
-        return jnp.divide(*in_chunks(params, batch)[:2])
+        return jnp.mean(hidden(params, {"x": jax.nn.standardize(batch["x"], 0)}) ** 2)
 
-    given = mixing.PARAMS, mixing.BATCHES[0]
-    ours = gradtx.value_and_grad(loss_fn, (), 2, lambda batch: positive(batch).sum())
-    assert_close(jax.jit(ours)(*given), jax.value_and_grad(loss_fn)(*given), 1e-4, 1e-5)
-    with pytest.raises(ValueError, match="depends on the data"):
-        jax.jit(gradtx.value_and_grad(loss_fn, microbatches=2))(*given)
+    parts = [jax.tree.map(lambda x, m=m: x[m::2], mixing.BATCHES[0]) for m in (0, 1)]
+    with lenient():
+        loss, _ = jax.jit(gradtx.value_and_grad(loss_fn, microbatches=2))(*GIVEN)
+        assert_close(loss, sum(loss_fn(mixing.PARAMS, part) for part in parts) / 2, 1e-5)
 
 
 @pytest.mark.parametrize(
     "loss_fn",
     [
-        lambda p, b: in_chunks(p, b)[2] / len(b["x"]),
-        lambda p, b: in_chunks(p, b, lambda add: add)[2] / len(b["x"]),
-        lambda p, b: looped_sum(p, b) / len(b["x"]),
-        lambda p, b: jnp.mean(jnp.cumsum(b["x"] @ p["left"], 1)[:, ::-1][:, 1:] ** 2),
-        lambda p, b: mapped(p, b, 5).mean(),
-        lambda p, b: per_example(p, b).reshape(-1, 2).mean(1).mean(),
-        lambda p, b: sum_where_positive(p, b) / len(b["x"]),
-        lambda p, b: unrolled_sum(p, b) / len(b["x"]),
-        running_mean,
-        joined_pairs,
-        into_slots,
-        lambda p, b: jnp.sum(per_example(p, b) / len(b["x"])) + gradtx.global_norm(p) ** 2,
-        lambda p, b: jax.lax.map(lambda one: jnp.sum(one @ p["left"]) ** 2, b["x"]).mean(),
-        lambda p, b: jnp.exp(p["router"][0, 0]) * per_example(p, b).mean(),
-        lambda p, b: jnp.mean(jnp.var(b["x"] @ p["left"], -1)),
-        lambda p, b: jnp.mean(b["x"] @ p["left"], 0).sum(),
+        lambda p, b: jnp.divide(*in_chunks(p, b)[:2]),
+        lambda p, b: by_mean_weight(p, b).mean(),
+        lambda p, b: jnp.nanmean(jnp.where(positive(b) > 0, per_example(p, b), jnp.nan)),
     ],
+    ids=["in chunks", "by the mean weight", "nanmean"],
 )
-def test_other_forms_of_a_mean_are_not_refused(loss_fn):
-    grad, _ = stepped(loss_fn, mixing.PARAMS, mixing.BATCHES[0], microbatches=2)
-    assert_close(grad, jax.grad(loss_fn)(mixing.PARAMS, mixing.BATCHES[0]), 1e-4, 1e-5)
+def test_a_mean_over_tokens_needs_only_its_weight_fn(loss_fn):
+    ours = gradtx.value_and_grad(loss_fn, (), 2, lambda batch: positive(batch).sum())
+    assert_close(jax.jit(ours)(*GIVEN), jax.jit(jax.value_and_grad(loss_fn))(*GIVEN), 1e-4, 1e-5)
+    with pytest.raises(ValueError, match="depends on the data"):
+        traced(loss_fn)
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_other_forms_of_a_mean_are_not_refused(name):
+    assert traced(MEANS[name])[0].shape == ()
+    grad, _ = stepped(MEANS[name], *GIVEN, microbatches=2)
+    assert_close(grad, jax.jit(jax.grad(MEANS[name]))(*GIVEN), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("name", DOUBTED_MEANS)
+def test_a_mean_in_doubt_runs_once_examples_or_the_user_vouch_for_it(name):
+    loss_fn = DOUBTED_MEANS[name]
+    with pytest.raises(ValueError, match=r"no examples to try.*loss_per_microbatch=True"):
+        traced(loss_fn)
+    vouched = gradtx.value_and_grad(loss_fn, microbatches=2, loss_per_microbatch=True)
+    grad, _ = stepped(loss_fn, *GIVEN, devices=1, microbatches=2)
+    assert_close(grad, jax.jit(vouched)(*GIVEN)[1], 1e-4, 1e-5)

@@ -1,5 +1,7 @@
 """Auxiliary outputs are those of the whole batch."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,3 +63,48 @@ def test_the_brightest_pixel_is_no_overflow():
     for _ in range(2):
         state, metrics = dp.step(state, np.full(16, 255, np.uint8))
     assert metrics["aux"] == 255
+
+
+def unrolled(join):
+    return lambda y: functools.reduce(join, list(y))
+
+
+def summed_in_a_while_loop(y):
+    def add(state):
+        return state[0] + 1, state[1] + jax.lax.stop_gradient(y)[state[0]]
+
+    return jax.lax.while_loop(lambda state: state[0] < len(y), add, (0, 0.0))[1]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        unrolled(jnp.add),
+        unrolled(jnp.maximum),
+        lambda y: unrolled(jnp.minimum)(y.astype(int)),
+        summed_in_a_while_loop,
+    ],
+    ids=["sum", "max", "integer min", "while loop"],
+)
+def test_a_sum_or_extreme_that_a_loop_hides_is_refused(output):
+    def loss_fn(w, x):
+        return jnp.mean(w * x), output(w * x)
+
+    x = np.arange(16, dtype="f")
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), None, 2, has_aux=True)
+    with pytest.raises(ValueError, match="hides which"):
+        dp.step(dp.init(2.0), x)
+    with pytest.raises(ValueError, match="hides which"):
+        dp.evaluate(dp.init(2.0), [x, x])
+    with pytest.raises(ValueError, match="Python loop"):
+        gradtx.value_and_grad(loss_fn, microbatches=2, has_aux=True)(2.0, x)
+
+
+def test_a_mean_and_a_count_that_a_loop_hides_are_right():
+    def loss_fn(w, x):
+        return jnp.mean(w * x), (unrolled(jnp.add)(w * x) / len(x), jnp.sum(x > 2))
+
+    x = np.arange(16, dtype="f")
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), None, 2, has_aux=True)
+    assert_close(dp.step(dp.init(2.0), x)[1]["aux"], (15, 13))
+    assert_close(dp.evaluate(dp.init(2.0), [x[:5], x[5:]])[1], (15, 13))

@@ -179,3 +179,13 @@ def test_microbatched_refuses_a_function_that_mixes_examples():
 
     with pytest.raises(ValueError, match=r"^microbatched: fn compares examples"):
         gradtx.microbatched(similarities, 2)(1.0, np.ones((8, 3), "f"))
+
+
+def test_microbatched_refuses_what_is_in_doubt_unless_that_is_meant():
+    def centred(w, x):
+        return w * (x - x.mean())
+
+    x = np.array([0, 1, 4, 3], "f")
+    with pytest.raises(ValueError, match=r"batch statistic.*per_microbatch=True"):
+        gradtx.microbatched(centred, 2)(1.0, x)
+    assert gradtx.microbatched(centred, 2, per_microbatch=True)(1.0, x).tolist() == [-2, -1, 2, 1]

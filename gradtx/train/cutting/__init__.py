@@ -1,0 +1,1 @@
+"""Whether a loss keeps its value when its batch is cut into parts."""

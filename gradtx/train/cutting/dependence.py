@@ -1,0 +1,85 @@
+"""What is known of a value in a traced loss."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from gradtx.train.cutting.owners import Owners
+
+
+class Doubt(enum.Enum):
+    """Why a trace does not show a loss to be a mean, though it may be one."""
+
+    UNROLLED = "has more operations for a larger batch, as with a Python loop over the examples"
+    CARRIED = "carries more than a sum, a maximum or a minimum through a loop over the examples"
+    PADDED = "pads the examples to a fixed size"
+    FED_BACK = "gives the examples a batch statistic, as normalising advantages does"
+    BY_PLACE = "picks or weighs examples by their place in the batch"
+    ROUTED = "counts or ranks other examples, as an MoE with a capacity does"
+    UNSCALED = "changes with the batch size in a way that cannot be followed"
+
+
+class Dependence(NamedTuple):
+    """How one value depends on the batch.
+
+    Attributes:
+        data: The leaves of the batch that it depends on.
+        trained: Whether it depends on the parameters.
+        smooth: Whether a gradient reaches it, as none does through an integer such as an argmax.
+        degree: It grows like this power of the batch size: 0 for a mean, 1 for a sum.
+        statistic: For a batch statistic, "sum", "max", "min" or "other".
+        divisors: For each count that it is a mean over, the leaves of the batch that give it.
+        curved: How it is not linear in batch statistics. Returning to the examples clears this,
+            as in BatchNorm.
+        mixed: How one example's part in it depends on other examples.
+        doubts: What only numbers can settle.
+        owners: The example that each element belongs to.
+        normalised: Whether a trained batch statistic returned to the examples.
+        rounded: Whether a batch statistic in it was rounded to low precision.
+        gathered: Whether a collective brought it the rest of the batch.
+    """
+
+    data: frozenset[int] = frozenset()
+    trained: bool = False
+    smooth: bool = False
+    degree: int | None = 0
+    statistic: str | None = None
+    divisors: frozenset[frozenset[int]] = frozenset()
+    curved: str | None = None
+    mixed: str | None = None
+    doubts: frozenset[Doubt] = frozenset()
+    owners: Owners = None
+    normalised: bool = False
+    rounded: bool = False
+    gathered: bool = False
+
+    def doubting(self, doubt: Doubt) -> "Dependence":
+        return self._replace(doubts=self.doubts | {doubt})
+
+
+def first_of(values: Iterable[str | None]) -> str | None:
+    return next(filter(None, values), None)
+
+
+def inherited(given: Sequence[Dependence]) -> Dependence:
+    """What anything that is made of these values takes from them."""
+    return Dependence(
+        data=frozenset().union(*(each.data for each in given)),
+        trained=any(each.trained for each in given),
+        smooth=any(each.smooth for each in given),
+        mixed=first_of(each.mixed for each in given),
+        doubts=frozenset().union(*(each.doubts for each in given)),
+        normalised=any(each.normalised for each in given),
+        rounded=any(each.rounded for each in given),
+        gathered=any(each.gathered for each in given),
+    )
+
+
+def shape_of(var: Any) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
+
+
+def is_float(var: Any) -> bool:
+    return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)

@@ -1,0 +1,127 @@
+"""Where one operation makes an example's part in the loss depend on other examples.
+
+Cutting a batch gives each example other neighbours, and another place.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradtx.train.cutting.dependence import Dependence, Doubt, is_float, shape_of
+from gradtx.train.cutting.owners import dropped_axes, followed, has_several, is_partial, spans
+
+_RANKING = ("sort", "top_k", "approx_top_k")
+_RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_LINEAR = {"add", "sub", "neg", "reduce_sum", "select_n", "convert_element_type", "copy", "name"}
+_LINEAR |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "stack"}
+_LINEAR |= {"split", "unstack", "sharding_constraint", "stop_gradient", "pvary", "psum"}
+_INDEXING = ("gather", "scatter", "dynamic_", "ragged_")
+_KERNELS = ("pallas_call", "ffi_call")
+
+_COMPARED = "compares examples with each other, as a contrastive loss does"
+_LOOKED_UP = "looks values up in a leaf of the batch, which belongs in loss_args"
+_BY_PLACE = "pairs examples by their place in the batch"
+_IN_GROUPS = "works on groups of adjacent examples, which need an axis of their own in the batch"
+
+
+def without_indices(eqn: Any, given: Sequence[Dependence]) -> list[Dependence]:
+    """The inputs, with no doubts about those that are indices, whose values a trace cannot show."""
+    name, inputs = eqn.primitive.name, list(given)
+    first = 0 if name in _KERNELS else 1 if name.startswith(_INDEXING) else len(inputs)
+    for position, var in enumerate(eqn.invars[first:], first):
+        if not is_float(var):
+            doubts = inputs[position].doubts - {Doubt.ROUTED, Doubt.BY_PLACE}
+            inputs[position] = inputs[position]._replace(degree=0, doubts=doubts)
+    return inputs
+
+
+def with_mixing(
+    eqn: Any, given: Sequence[Dependence], output: int, value: Dependence, growth: float, n: int
+) -> Dependence:
+    """`value`, that of an output, with its owners and with any mixing that the operation adds."""
+    name, out = eqn.primitive.name, eqn.outvars[output]
+    if name == "iota" and growth > 1 and shape_of(out)[eqn.params["dimension"]] == n:
+        return value.doubting(Doubt.BY_PLACE)
+    if name == "random_fold_in":  # random numbers depend on the split in any case
+        value = value._replace(doubts=value.doubts - {Doubt.BY_PLACE})
+    if value.gathered or not value.data:
+        return value
+    if growth >= 4 and value.trained and is_float(out):
+        return value._replace(mixed=value.mixed or _COMPARED)
+    if _is_lookup(eqn, given):
+        return value._replace(mixed=value.mixed or _LOOKED_UP)
+    owned = {position: x.owners for position, x in enumerate(given) if x.owners is not None}
+    if not owned:
+        return value
+    owners, is_paired = followed(eqn, owned, output, n)
+    # A statistic of the whole batch belongs to no example.
+    is_whole = bool(value.statistic) and not any(each.statistic for each in given)
+    value = value._replace(owners=None if is_whole else owners)
+    if (is_whole and any(is_partial(x, n) for x in owned.values())) or _picks_by_place(eqn, given):
+        value = value.doubting(Doubt.BY_PLACE)
+    cause = _on_groups(eqn, given) or _along_examples(eqn, given[0], is_whole)
+    if is_paired and (name != "add" or growth > 1):  # else it is a sum over them
+        cause = cause or (_IN_GROUPS if name == "dot_general" else _BY_PLACE)
+    elif cause and _is_choice(eqn.invars[0], out, given[0]):
+        return value.doubting(Doubt.ROUTED)
+    return value._replace(mixed=value.mixed or cause)
+
+
+def _is_choice(var: Any, out: Any, first: Dependence) -> bool:
+    """An MoE sorts and counts its tokens' choices to find their places. Those have no gradient."""
+    return not first.smooth and (first.trained or not (is_float(var) and is_float(out)))
+
+
+def _is_lookup(eqn: Any, given: Sequence[Dependence]) -> bool:
+    if eqn.primitive.name != "gather" or eqn.invars[0].aval.ndim != 1:
+        return False
+    table, indices = given
+    is_other = indices.data and not table.data & indices.data
+    return bool(spans(table.owners, [0]) and is_other and not (table.trained or indices.trained))
+
+
+def _picks_by_place(eqn: Any, given: Sequence[Dependence]) -> bool:
+    """Whether it indexes the examples' axis alone, and not by their data, as a shuffle does."""
+    name, numbers = eqn.primitive.name, eqn.params.get("dimension_numbers")
+    if not name.startswith(("gather", "scatter")) or given[1].data:
+        return False
+    axes = numbers.start_index_map if name == "gather" else numbers.scatter_dims_to_operand_dims
+    return len(axes) == 1 and spans(given[0].owners, axes)
+
+
+def _on_groups(eqn: Any, given: Sequence[Dependence]) -> str | None:
+    """Sums over groups of examples may only become terms of a sum over the batch."""
+    name, pooled = eqn.primitive.name, [has_several(each.owners) for each in given]
+    if not any(pooled):
+        return None
+    is_alone = sum(each.owners is not None for each in given) == 1
+    is_scaled = is_alone and (name in ("mul", "dot_general") or (name == "div" and pooled[0]))
+    terms = zip(given, pooled, strict=True)
+    is_linear = name in _LINEAR and all(several or x.owners is None for x, several in terms)
+    return None if is_scaled or is_linear else _IN_GROUPS
+
+
+def _along_examples(eqn: Any, first: Dependence, is_whole: bool) -> str | None:
+    name, params, rank = eqn.primitive.name, eqn.params, len(shape_of(eqn.invars[0]))
+    if name in (*_RANKING, *_RUNNING):
+        axis = next(params[k] for k in ("dimension", "axis", "reduction_dimension") if k in params)
+        if not spans(first.owners, [axis % rank]):
+            return None
+        if name in _RANKING:
+            return "ranks the examples, as a median or hard-example mining does"
+        return "takes a running sum or maximum over the examples, as Cox's likelihood does"
+    if name != "reduce_sum" and not is_whole and spans(first.owners, dropped_axes(eqn)):
+        return _IN_GROUPS
+    return _BY_PLACE if spans(first.owners, _window_axes(eqn)) else None
+
+
+def _window_axes(eqn: Any) -> Sequence[int]:
+    """The axes along which a convolution, a pooling or a transform reads several elements."""
+    if eqn.primitive.name == "conv_general_dilated":
+        image, kernel, _ = eqn.params["dimension_numbers"]
+        pairs = zip(image[2:], kernel[2:], strict=True)
+        return [axis for axis, own in pairs if eqn.invars[1].aval.shape[own] > 1]
+    if eqn.primitive.name == "fft":
+        return range(-len(eqn.params["fft_lengths"]), 0)
+    return np.flatnonzero(np.array(eqn.params.get("window_dimensions", ())) > 1).tolist()
