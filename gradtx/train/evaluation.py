@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from gradtx.base import PyTree
 from gradtx.train.cutting.example_check import misjudged, refuse_outputs
-from gradtx.train.cutting.trace_check import read
+from gradtx.train.cutting.reading import read
 from gradtx.train.feeder import Feeder
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.objective import Inputs, Objective, total
@@ -31,9 +31,9 @@ class _Total:
         self.weight = 0.0
 
     def add(self, how: str | None, weight: float, value: np.ndarray) -> None:
-        if weight == 0:
-            return
         is_float = jnp.issubdtype(value.dtype, jnp.inexact)
+        if weight == 0 and (how is None or (is_float and np.isnan(value).any())):
+            return
         value = value.astype(
             complex if np.iscomplexobj(value) else float if is_float else np.int64
         )[()]
@@ -56,6 +56,7 @@ class _Measured:
     weights: PyTree
     is_misjudged: jax.Array
     reductions: tuple[str | None, ...] = dataclasses.field(metadata={"static": True})
+    lacks_weights: bool = dataclasses.field(metadata={"static": True})
 
 
 def evaluate(measure: Callable[[PyTree], Any], feeder: Feeder, batches: Iterable[PyTree]) -> PyTree:
@@ -64,7 +65,13 @@ def evaluate(measure: Callable[[PyTree], Any], feeder: Feeder, batches: Iterable
     reductions: dict[int, str | None] = {}
     # One result stays in flight, so the devices work while the host fetches the next batch.
     queue: Any = itertools.chain(map(measure, feeder.whole_batches(batches)), [None])
-    for measured, _ in itertools.pairwise(queue):
+    for measured, following in itertools.pairwise(queue):
+        if measured.lacks_weights and following is not None:
+            raise ValueError(
+                "data_parallel: evaluate's function divides by a count that depends on the data, "
+                "so its batches cannot be weighted by their sizes. Give data_parallel a weight_fn "
+                "that returns the count, or return the sum and the count."
+            )
         if measured.is_misjudged:
             refuse_outputs("data_parallel")
         values, structure = jax.tree.flatten(jax.device_get(measured.results))
@@ -110,7 +117,9 @@ def measurer(objective: Objective, layout: Layout, eval_fn: Callable[..., PyTree
 
         weights = jax.tree.map_with_path(weight_of, outputs.shared)
         is_misjudged = misjudged(as_aux, Inputs(inputs.params), batch, reading)
-        measured = _Measured(outputs.shared, weights, is_misjudged, tuple(reading.reductions))
+        lacks_weights = not objective.weight_fn and any(any(x.divisors) for x in reading.outputs)
+        reductions = tuple(reading.reductions)
+        measured = _Measured(outputs.shared, weights, is_misjudged, reductions, lacks_weights)
         return jax.lax.with_sharding_constraint(measured, PartitionSpec())
 
     return jax.jit(with_auto_axes(run, layout.mesh, PartitionSpec()))

@@ -12,7 +12,8 @@ from gradtx.base.dtypes import is_trainable, wide_dtype, widen
 from gradtx.base.numerics import divide_or
 from gradtx.data import batch_size_of, check_divides
 from gradtx.precision.loss_scaling import uses_float16
-from gradtx.train.cutting import trace_check
+from gradtx.train.cutting.reading import read
+from gradtx.train.cutting.trace_check import check
 from gradtx.train.noise import check_parts, noise_norm, part_squares
 from gradtx.train.objective import Inputs, Objective, Terms, fold_keys, total, with_keys_of
 from gradtx.train.outputs import Outputs, combine, sort_outputs
@@ -89,10 +90,10 @@ def mean_over_parts(
     if devices * count > 1 and (objective.must_be_mean or objective.has_aux):
         first = jax.tree.map(lambda x: x[0], parts)
         # No collective reaches the other microbatches.
-        reading = trace_check.read(objective, inputs, first, axes if count == 1 else ())
+        reading = read(objective, inputs, first, axes if count == 1 else ())
         reductions = reading.reductions
         if objective.must_be_mean:
-            trace_check.check(objective, inputs, reading)
+            check(objective, inputs, reading)
     if len(weights) > 1:
         # A term with nothing to average would put NaN into the other terms' gradient.
         objective = objective.with_loss(Replay(guard_division=True).of_loss(objective.loss_fn))
@@ -112,7 +113,9 @@ def mean_over_parts(
 
     def add_part(carry: Any, part: Any) -> tuple[Any, Any]:
         (totals, model_state), (batch, relative, number) = carry, part
-        factors, share = {k: w / early for k, w in relative.items()}, share_of(relative)
+        # Made varying, they count once for each device, even for a loss that is the same on all.
+        factors = {k: as_varying(w / early, axes) for k, w in relative.items()}
+        share = share_of(relative)
         own = inputs._replace(model_state=model_state)
         grads, scale, (terms, aux), model_state = _part(objective, own, batch, factors, number)
         new_values = [widen(grads[index]) for index in overwritten]

@@ -22,7 +22,6 @@ from gradtx.train.objective import Objective
 from gradtx.train.outputs import Outputs
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
-from gradtx.train.trained import trained_leaves
 from gradtx.tree import FlatTree
 from gradtx.tree.programs import flops
 from gradtx.tree.shards import with_auto_axes
@@ -145,8 +144,7 @@ class Program:
         self.step.trace(leaves, batch, loss_args, *rest)
         state, objective = jax.tree.unflatten(self.structure, leaves), self._training.objective
         is_cut = objective.microbatches > 1 or self._training.noise_scale
-        # BatchNorm mixes a microbatch's examples, and is meant to.
-        if is_cut and objective.must_be_mean and not trained_leaves(state.model_state):
+        if is_cut and objective.must_be_mean:
             half = max(batch_size_of(objective.caller, batch) // objective.microbatches // 2, 1)
             spanning = objective.with_loss(self.layout.on_global_arrays(objective.loss_fn))
 

@@ -113,3 +113,7 @@ def _steps(eqn: Any, uses: list[int], output: int) -> list[str | None]:
     if positions[0] < 0 or name not in _CALLS:
         return [None]
     return [accumulation(body, positions, output) for body in bodies]
+
+
+def draws_random_numbers(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name.startswith(("random_", "rng_")) for eqn in _equations(jaxpr))

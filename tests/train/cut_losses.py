@@ -175,11 +175,30 @@ def with_capacity(params, batch):
     return jnp.mean(jnp.where(is_first, per_example(params, batch), 0))
 
 
-def sorted_by_expert(params, batch):
+def by_search(chosen, length):
+    return jnp.diff(jnp.searchsorted(jnp.sort(chosen), jnp.arange(length + 1)))
+
+
+def sorted_by_expert(params, batch, count=jnp.bincount):
     chosen = (batch["x"] @ params["router"]).argmax(-1)
     order, experts = jnp.argsort(chosen), jnp.stack([params["left"] * i for i in range(4)])
-    y = jax.lax.ragged_dot(batch["x"][order], experts, jnp.bincount(chosen, length=4))
+    y = jax.lax.ragged_dot(batch["x"][order], experts, count(chosen, length=4))
     return jnp.mean(jnp.tanh(y[jnp.argsort(order)] + hidden(params, batch)))
+
+
+def adversarial(params, batch):
+    def loss(x):
+        return per_example(params, batch | {"x": x}).mean()
+
+    slope = jax.lax.stop_gradient(jax.grad(loss)(batch["x"]))
+    return loss(batch["x"] + 0.1 * slope / jnp.linalg.norm(slope, axis=1, keepdims=True))
+
+
+def with_moving_baseline(params, batch):
+    def step(baseline, rewards):
+        return 0.5 * baseline + 0.5 * rewards.mean(), rewards - baseline
+
+    return jnp.mean(jax.lax.scan(step, 0.0, batch["y"].T)[1].sum(0) * per_example(params, batch))
 
 
 def soft_maximum(params, batch):
@@ -250,6 +269,22 @@ REFUSED = {
     "sorted": (lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)), "ranks the"),
     "hardest": (lambda p, b: jax.lax.top_k(per_example(p, b), 2)[0].mean(), "ranks the"),
     "running": (lambda p, b: jnp.mean(jax.lax.cummax(per_example(p, b))), "running sum"),
+    "above the median": (
+        lambda p, b: jnp.mean(
+            x := per_example(p, b), where=x > jnp.median(jax.lax.stop_gradient(x))
+        ),
+        "ranks the",
+    ),
+    "hardest by index": (
+        lambda p, b: (x := per_example(p, b))[
+            jax.lax.top_k(jax.lax.stop_gradient(x), len(x) // 2)[1]
+        ].mean(),
+        "ranks the",
+    ),
+    "a count for each feature": (
+        lambda p, b: jnp.mean((hidden(p, b)[:, :6] * b["y"]).sum(0) / b["y"].sum(0)),
+        "different counts",
+    ),
     "free bits": (lambda p, b: jnp.maximum(hidden(p, b).mean(0), 0.1).sum(), "clips or compares"),
     "flattened shift": (lambda p, b: jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2), "their place"),
     "groups in a loop": (means_of_chunks, "groups of adjacent examples"),
@@ -270,20 +305,24 @@ DOUBTED = {
     "unrolled sum": (unrolled_sum, "Python loop", "is a sum"),
     "unrolled sum with dropout": (with_dropout(unrolled_sum), "Python loop", "is a sum"),
     "shuffled": (against_others(lambda z: z[jnp.arange(len(z)) ^ 1]), "place", "trade places"),
-    "the first": (lambda p, b: per_example(p, b)[0], "place", "number of examples"),
-    "half": (lambda p, b: per_example(p, b)[::2].mean(), "place", "number of examples"),
+    "the first": (lambda p, b: per_example(p, b)[0], "place", "trade"),
+    "half": (lambda p, b: per_example(p, b)[::2].mean(), "place", "trade"),
     "discounted": (
         weighted_by(lambda b: 0.5 ** jnp.arange(len(b["x"]), dtype=float)),
         "place",
-        "number",
+        "trade",
     ),
-    "by NumPy": (weighted_by(lambda b: 0.5 ** np.arange(len(b["x"]))), "place", "number"),
-    "by a table": (weighted_by(lambda b: jnp.arange(999.0)[: len(b["x"])]), "place", "number"),
-    "advantages": (weighted_by(lambda b: jax.nn.standardize(b["y"][:, 0])), "statistic", "trade"),
+    "by NumPy": (weighted_by(lambda b: 0.5 ** np.arange(len(b["x"]))), "place", "trade"),
+    "by a table": (weighted_by(lambda b: jnp.arange(999.0)[: len(b["x"])]), "place", "trade"),
+    "advantages": (
+        weighted_by(lambda b: jax.nn.standardize(b["y"][:, 0])),
+        "statistic",
+        "normalises",
+    ),
     "listwise": (
         lambda p, b: jax.nn.log_softmax(per_example(p, b)).mean(),
         "statistic",
-        "normalises",
+        "trade",
     ),
     "faint variance": (
         lambda p, b: per_example(p, b).mean() + 1e-6 * hidden(p, b).var(0).mean(),
@@ -296,6 +335,56 @@ DOUBTED = {
         lambda p, b: per_example(p, b).sum() / (len(b["x"]) - 1),
         "batch size",
         "number",
+    ),
+    "half, with dropout": (
+        with_dropout(lambda p, b: per_example(p, b)[::2].mean()),
+        "place",
+        "number",
+    ),
+    "half masked": (
+        weighted_by(lambda b: jnp.ones(len(b["x"])).at[: len(b["x"]) // 2].set(0)),
+        "place",
+        "trade",
+    ),
+    "labels by half": (
+        weighted_by(lambda b: jnp.repeat(jnp.arange(2.0), len(b["x"]) // 2)),
+        "place",
+        "trade",
+    ),
+    "sliced at run time": (
+        lambda p, b: jax.lax.dynamic_slice_in_dim(per_example(p, b), 0, len(b["x"]) // 2).mean(),
+        "place",
+        "trade",
+    ),
+    "branch": (
+        lambda p, b: jnp.where(b["y"][:, 0].sum() % 0.2 > 0.1, per_example(p, b).mean(), 0),
+        "branches",
+        "changes",
+    ),
+    "the first's branch": (
+        lambda p, b: jax.lax.cond(b["y"][0, 0] > 0, jnp.sin, jnp.cos, per_example(p, b)).mean(),
+        "place",
+        "trade",
+    ),
+    "discounted tokens": (
+        lambda p, b: jnp.mean(
+            (z := hidden(p, b).ravel()) * 0.99 ** jnp.arange(len(z), dtype=float)
+        ),
+        "place",
+        "trade",
+    ),
+    "integer statistic": (
+        weighted_by(
+            lambda b: jnp.where((n := (99 * b["y"][:, 0]).astype(int)) == n.max(), 1.0, 0.0)
+        ),
+        "other examples",
+        "trade",
+    ),
+    "moving baseline": (with_moving_baseline, "batch statistic", "normalises"),
+    "uncommon function": (
+        lambda p, b: jnp.arcsinh(per_example(p, b).mean()),
+        "cannot be followed",
+        "trade",
     ),
 }
 
@@ -315,7 +404,15 @@ MEANS = {
         )
         ** 2
     ),
-    "slots": into_slots,
+    "experts by search": functools.partial(sorted_by_expert, count=by_search),
+    "adversarial": adversarial,
+    "labels of two copies": lambda p, b: jnp.mean(
+        jnp.tile(per_example(p, b), 2) * np.repeat([1.0, 2.0], len(b["x"]))
+    ),
+    "barrier": lambda p, b: per_example(*jax.lax.optimization_barrier((p, b))).mean(),
+    "as many features as examples": lambda p, b: jnp.mean(
+        jnp.where(jnp.argsort(hidden(p, b)[:, :3]) < 1, hidden(p, b)[:, :3], 0)
+    ),
     "sorted by expert": sorted_by_expert,
     "divided first": lambda p, b: (per_example(p, b) / len(b["x"])).sum() + gradtx.global_norm(p),
     "mapped": lambda p, b: jax.lax.map(lambda one: jnp.sum(one @ p["left"]) ** 2, b["x"]).mean(),
@@ -335,4 +432,5 @@ DOUBTED_MEANS = {
     "unrolled": lambda p, b: unrolled_sum(p, b) / len(b["x"]),
     "with dropout": with_dropout(lambda p, b: unrolled_sum(p, b) / len(b["x"])),
     "running": running_mean,
+    "slots": into_slots,
 }

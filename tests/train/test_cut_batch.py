@@ -102,6 +102,83 @@ def test_a_collective_that_brings_no_whole_batch_hides_nothing(loss_fn, microbat
         jax.eval_shape(jax.shard_map(ours, mesh=mesh, **specs), *GIVEN)
 
 
+def on_two_devices(loss_fn, weight_fn=None, check_vma=True):
+    ours = gradtx.value_and_grad(loss_fn, "data", weight_fn=weight_fn)
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P(), "check_vma": check_vma}
+    return jax.jit(jax.shard_map(ours, mesh=mesh_of(2), **specs))(*GIVEN)
+
+
+def masked_sum(params, batch):
+    return per_example(params, batch) @ positive(batch)
+
+
+def masked_mean(params, batch):
+    return masked_sum(params, batch) / positive(batch).sum()
+
+
+psum, pmean = (functools.partial(f, axis_name="data") for f in (jax.lax.psum, jax.lax.pmean))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda p, b: psum(masked_sum(p, b)) / psum(positive(b).sum()),
+        lambda p, b: masked_sum(p, b) / pmean(positive(b).sum()),
+    ],
+    ids=["the same on all", "over the mean count"],
+)
+def test_a_loss_that_reduces_over_the_devices_itself_is_exact(loss_fn, check_vma):
+    expected = jax.jit(jax.value_and_grad(masked_mean))(*GIVEN)
+    assert_close(on_two_devices(loss_fn, check_vma=check_vma), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "cause"),
+    [
+        (lambda p, b: masked_sum(p, b) / psum(positive(b).sum()), "all devices' count"),
+        (lambda p, b: pmean(masked_mean(p, b)), "devices' means over counts"),
+        (lambda p, b: jnp.sum((hidden(p, b) - pmean(hidden(p, b).mean())) ** 2), "is a sum"),
+        (lambda p, b: jax.lax.stop_gradient(pmean(jnp.sqrt(per_example(p, b).mean()))), "sqrt"),
+    ],
+)
+def test_a_wrong_reduction_over_the_devices_is_refused(loss_fn, cause):
+    with pytest.raises(ValueError, match=cause):
+        on_two_devices(loss_fn)
+
+
+def test_a_mask_that_the_loss_closes_over_is_refused():
+    def step(params, batch):
+        def loss_fn(params, x):
+            return masked_mean(params, batch | {"x": x})
+
+        return gradtx.value_and_grad(loss_fn, "data")(params, batch["x"])
+
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+    with pytest.raises(ValueError, match="belongs in the batch"):
+        jax.eval_shape(jax.shard_map(step, mesh=mesh_of(2), **specs), *GIVEN)
+
+
+def test_a_weight_fn_that_reads_other_data_than_the_loss_is_in_doubt():
+    with pytest.raises(ValueError, match="weight_fn disagree"):
+        traced(lambda p, b: per_example(p, b).mean(), weight_fn=lambda b: positive(b).sum())
+    with pytest.raises(ValueError, match="weight_fn disagree"):
+        traced(masked_mean, weight_fn=lambda b: len(b["x"]))
+
+
+@pytest.mark.parametrize("model_state", [None, 0.0])
+def test_the_trial_sees_past_a_head_of_zeros_and_an_unrelated_state(model_state):
+    def loss_fn(params, batch, **state):
+        z = hidden(params, batch)
+        loss = jnp.mean(z * z[jnp.arange(len(z)) ^ 1])
+        return (loss, state["model_state"]) if state else loss
+
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(4), 2)
+    state = dp.init(jax.tree.map(jnp.zeros_like, mixing.PARAMS), model_state=model_state)
+    with pytest.raises(ValueError, match="trade places"):
+        dp.step(state, mixing.BATCHES[0])
+
+
 def test_a_wrong_weight_fn_is_seen_through_bfloat16():
     def loss_fn(params, batch):
         low = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (params, batch))

@@ -25,6 +25,11 @@ def test_auxiliary_maxima_and_sums(options):
             "load": jnp.zeros(2).at[(y > 2).astype(int)].add(1.0),
             "peaks": jnp.stack([y.max(), (-y).max()]) / 2,
             "all": jnp.all(y < 9),
+            "none": ~jnp.any(y > 9),
+            "shifted": 1 - jnp.nanmax(y),
+            "second": jnp.stack([y, -y], 1).max(0)[1] - 1,
+            "by parity": jax.ops.segment_max(y, x.astype(int) % 2, 2),
+            "pair": jnp.stack([y.sum(), (x > 2).astype(float).sum()]),
         }
 
     x = np.arange(8, dtype="f")
@@ -83,10 +88,11 @@ def summed_in_a_while_loop(y):
         unrolled(jnp.maximum),
         lambda y: unrolled(jnp.minimum)(y.astype(int)),
         summed_in_a_while_loop,
+        lambda y: jnp.stack([y.max(), y.mean()]),
     ],
-    ids=["sum", "max", "integer min", "while loop"],
+    ids=["sum", "max", "integer min", "while loop", "stack"],
 )
-def test_a_sum_or_extreme_that_a_loop_hides_is_refused(output):
+def test_a_sum_or_extreme_that_the_trace_hides_is_refused(output):
     def loss_fn(w, x):
         return jnp.mean(w * x), output(w * x)
 
@@ -108,3 +114,16 @@ def test_a_mean_and_a_count_that_a_loop_hides_are_right():
     dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), None, 2, has_aux=True)
     assert_close(dp.step(dp.init(2.0), x)[1]["aux"], (15, 13))
     assert_close(dp.evaluate(dp.init(2.0), [x[:5], x[5:]])[1], (15, 13))
+
+
+def test_evaluate_needs_the_weights_of_a_masked_mean_and_keeps_a_weightless_batchs_counts():
+    def measure(w, x):
+        return {"mean": jnp.mean(w * x, where=x > 2), "examples": jnp.sum(x >= 0)}
+
+    x = np.arange(8, dtype="f")
+    dp = gradtx.data_parallel(measure, gradtx.sgd(1.0))
+    assert dp.evaluate(dp.init(1.0), [x]) == {"mean": 5, "examples": 8}
+    with pytest.raises(ValueError, match="Give data_parallel a weight_fn"):
+        dp.evaluate(dp.init(1.0), [x[:4], x[4:]])
+    dp = gradtx.data_parallel(measure, gradtx.sgd(1.0), weight_fn=lambda x: jnp.sum(x > 2))
+    assert dp.evaluate(dp.init(1.0), [x[:2], x[2:4], x[4:]]) == {"mean": 5, "examples": 8}

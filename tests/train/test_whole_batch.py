@@ -188,4 +188,6 @@ def test_microbatched_refuses_what_is_in_doubt_unless_that_is_meant():
     x = np.array([0, 1, 4, 3], "f")
     with pytest.raises(ValueError, match=r"batch statistic.*per_microbatch=True"):
         gradtx.microbatched(centred, 2)(1.0, x)
+    with pytest.raises(ValueError, match="scaled by the batch's size"):
+        gradtx.microbatched(lambda w, x: w * x / len(x), 2)(1.0, x)
     assert gradtx.microbatched(centred, 2, per_microbatch=True)(1.0, x).tolist() == [-2, -1, 2, 1]

@@ -12,13 +12,18 @@ from gradtx.train.cutting.owners import Owners
 class Doubt(enum.Enum):
     """Why a trace does not show a loss to be a mean, though it may be one."""
 
-    UNROLLED = "has more operations for a larger batch, as with a Python loop over the examples"
+    OUTSIDE = "closes over an array with an entry for each example, which belongs in the batch"
+    UNROLLED = "has a Python loop over the examples or chunks of them, in place of lax.scan or vmap"
     CARRIED = "carries more than a sum, a maximum or a minimum through a loop over the examples"
     PADDED = "pads the examples to a fixed size"
     FED_BACK = "gives the examples a batch statistic, as normalising advantages does"
     BY_PLACE = "picks or weighs examples by their place in the batch"
-    ROUTED = "counts or ranks other examples, as an MoE with a capacity does"
+    COUNTED = "counts the choices of earlier examples, as an MoE with a capacity does"
+    ROUTED = "counts or ranks other examples"
+    BRANCHED = "branches on a batch statistic"
+    STACKED = "stacks unlike statistics, such as a sum and its count"
     UNSCALED = "changes with the batch size in a way that cannot be followed"
+    MISWEIGHTED = "and weight_fn disagree on whether it is a mean over a count in the data"
 
 
 class Dependence(NamedTuple):
@@ -36,15 +41,18 @@ class Dependence(NamedTuple):
         mixed: How one example's part in it depends on other examples.
         doubts: What only numbers can settle.
         owners: The example that each element belongs to.
-        normalised: Whether a trained batch statistic returned to the examples.
+        normalised: Whether a mean over the batch returned to the examples.
         rounded: Whether a batch statistic in it was rounded to low precision.
-        gathered: Whether a collective brought it the rest of the batch.
+        gathered: Whether a collective brought it other devices' examples.
+        shared: Whether it holds a statistic that a collective took over all devices. That is the
+            same on each, so it adds nothing to `data`.
+        is_total: Whether it is such a sum, which nothing has divided yet.
     """
 
     data: frozenset[int] = frozenset()
     trained: bool = False
     smooth: bool = False
-    degree: int | None = 0
+    degree: float | None = 0
     statistic: str | None = None
     divisors: frozenset[frozenset[int]] = frozenset()
     curved: str | None = None
@@ -54,6 +62,8 @@ class Dependence(NamedTuple):
     normalised: bool = False
     rounded: bool = False
     gathered: bool = False
+    shared: bool = False
+    is_total: bool = False
 
     def doubting(self, doubt: Doubt) -> "Dependence":
         return self._replace(doubts=self.doubts | {doubt})
@@ -74,6 +84,7 @@ def inherited(given: Sequence[Dependence]) -> Dependence:
         normalised=any(each.normalised for each in given),
         rounded=any(each.rounded for each in given),
         gathered=any(each.gathered for each in given),
+        shared=any(each.shared for each in given),
     )
 
 

@@ -1,6 +1,10 @@
-"""Trying a loss on real examples, for what its trace cannot show."""
+"""Trying a loss on real examples, for what its trace cannot show.
 
-import functools
+With `F` the weight times the loss, and `u` and `v` two sets of examples, a weighted mean has
+`F(u,v) = F(u) + F(v)`.
+"""
+
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -8,125 +12,170 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_key, is_low_precision, is_trainable
+from gradtx.base.dtypes import is_key, is_low_precision, is_trainable, wide_dtype
 from gradtx.base.numerics import weighted
 from gradtx.data import batch_size_of
-from gradtx.train.cutting.trace_check import SUM, Reading, doubts_of, read, refuse
+from gradtx.train.cutting.reading import OTHER_SIZE, Reading, read
+from gradtx.train.cutting.trace_check import SUM, can_be_tried, refuse
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.replay import Replay
-from gradtx.tree.programs import any_value
+from gradtx.train.trained import trained_leaves, with_trained_leaves
+from gradtx.tree.programs import any_value, draws_random_numbers
 
 
 class Findings(NamedTuple):
-    """Whether the loss changes as examples trade places, or with their number, and `misjudged`."""
+    """What the examples showed.
 
-    by_place: jax.Array
-    by_number: jax.Array
-    is_sum: jax.Array
-    misjudged: jax.Array
+    Attributes:
+        by_place: The loss changes as they trade places.
+        by_number: It changes with their number.
+        is_sum: It doubles with their number.
+        misjudged: An auxiliary output would be combined wrongly.
+    """
+
+    by_place: jax.Array | bool = False
+    by_number: jax.Array | bool = False
+    is_sum: jax.Array | bool = False
+    misjudged: jax.Array | bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    objective: Objective
+    inputs: Inputs
+    batch: PyTree
+
+    def totals(self, arrangements: np.ndarray) -> tuple[jax.Array, jax.Array]:
+        """`F` and the weight, for each row of indices and each term."""
+
+        def of(examples: jax.Array) -> tuple[jax.Array, jax.Array]:
+            part = _taken(self.batch, examples)
+            terms = self.objective(self.inputs, part)[0]
+            weights = self.objective.weights(self.inputs, part)
+            each = jnp.stack([weighted(terms[name], weights[name]) for name in weights])
+            return each, jnp.stack(list(weights.values()))
+
+        return jax.lax.map(of, arrangements)
+
+    def runs_on(self, examples: np.ndarray) -> bool:
+        try:
+            jax.eval_shape(lambda: self.objective(self.inputs, _taken(self.batch, examples)))
+        except OTHER_SIZE:
+            return False
+        return True
 
 
 def try_examples(objective: Objective, size: int, inputs: Inputs, batch: PyTree) -> Findings:
-    """Try the loss on two sets of `size` examples, `u` and `v`.
-
-    With `F` the weight times the loss, a weighted mean has `F(u,u) + F(v,v) = F(u,v) + F(v,u)`, and
-    the same if every other example trades places. No shape or key changes, so that holds with
-    dropout. Where the trace leaves a doubt, `F(u,v) = F(u) + F(v)` is tried too.
-    """
+    """Try the loss on two sets of `size` examples."""
     drawn = np.random.default_rng(0).permutation(batch_size_of(objective.caller, batch))
-    u, v = sets = drawn[: 2 * size].reshape(2, size)
-    pairs = np.array([[u, u], [v, v], [u, v], [v, u]]).reshape(4, -1)
-    pairs = np.vstack([pairs, np.where(np.arange(2 * size) % 2, pairs[:2], pairs[1::-1])])
-    part = _taken(batch, pairs[2])
+    sets = drawn[: 2 * size].reshape(2, size)
+    part = _taken(batch, sets.ravel())
     reading = read(objective, inputs, part)
-    if any(term.normalised and not term.gathered for term in reading.terms):
+    if not can_be_tried(inputs, reading):
+        return Findings()
+    if any(term.normalised for term in reading.terms):
         refuse(objective, "normalises by a batch statistic, with no model state")
+    trial = _Trial(objective, inputs._replace(params=_disturbed(inputs.params)), batch)
+    traced = jax.make_jaxpr(lambda: trial.totals(sets.reshape(1, -1)))()
 
-    def totals(objective: Objective, examples: jax.Array) -> tuple[jax.Array, jax.Array]:
-        part = _taken(batch, examples)
-        terms, weights = objective(inputs, part)[0], objective.weights(inputs, part)
-        each = jnp.stack([weighted(terms[name], weights[name]) for name in weights])
-        return each, jnp.stack(list(weights.values()))
+    def tolerance(least_bits: int) -> float:
+        def is_coarse(x: jax.Array) -> bool:
+            return not is_key(x) and is_low_precision(x) and 8 * x.dtype.itemsize < least_bits
 
-    # An example's own rounding is the same in each arrangement, and cancels.
-    is_fine = reading.terms and not any(x.degree is None or x.rounded for x in reading.terms)
-    traced = jax.make_jaxpr(functools.partial(totals, objective))(pairs[0])
-    f, weights = jax.lax.map(functools.partial(totals, objective), pairs)
+        return 2e-2 if any_value(traced, is_coarse) else 1e-4
 
-    def slack(f: jax.Array, least_bytes: int) -> jax.Array:
-        is_coarse = any_value(
-            traced,
-            lambda x: not is_key(x) and is_low_precision(x) and x.dtype.itemsize < least_bytes,
-        )
-        tolerance = 2e-2 if is_coarse else 1e-4
-        return tolerance * jnp.abs(f).max(0) + 1e-6 * weights.max(0).astype(f.dtype)
-
-    gaps = jnp.abs(jnp.stack([f[0] + f[1] - f[n] - f[n + 1] for n in (2, 4)]))
-    by_place = (gaps.max(0) > slack(f, 2 if is_fine else 4)).any()
-    by_number = is_sum = jnp.array(False)
+    # At one size, an example's own rounding to 16 bits is the same everywhere, and cancels.
+    cancels = reading.terms and not any(x.degree is None or x.rounded for x in reading.terms)
+    is_random = draws_random_numbers(traced)
+    by_place = _changes_by_place(trial, sets, is_random, tolerance(16 if cancels else 32))
     steady = objective.with_loss(Replay(fix_random_bits=True).of_loss(objective.loss_fn))
-    if any(map(doubts_of, reading.terms)) and _runs_on(objective, inputs, _taken(batch, u)):
-        halves = jax.lax.map(functools.partial(totals, steady), sets)[0]
-        # As devices cut a batch, and as microbatches do.
-        whole = jax.lax.map(
-            functools.partial(totals, steady), np.array([sets.ravel(), sets.T.ravel()])
-        )[0]
-        limit = slack(jnp.vstack([whole, halves]), 4)[None]
-        by_number = (jnp.abs(whole - halves.sum(0, keepdims=True)) > limit).any()
-        is_sum = (jnp.abs(whole - 2 * halves.sum(0, keepdims=True)) < limit).any()
-    return Findings(by_place, by_number, is_sum, misjudged(steady, inputs, part, reading))
+    findings = Findings(by_place, misjudged=misjudged(steady, inputs, part, reading))
+    if not (reading.doubts and trial.runs_on(sets[0])):
+        return findings
+    trial = dataclasses.replace(trial, objective=steady)
+    # As devices cut a batch, and as microbatches do.
+    whole, weights = trial.totals(np.array([sets.ravel(), sets.T.ravel()]))
+    halves = trial.totals(sets)[0].sum(0, keepdims=True)
+    slack = _slack(whole, weights, tolerance(32))
+    by_number, is_sum = jnp.abs(whole - halves) > slack, jnp.abs(whole - 2 * halves) < slack
+    return findings._replace(by_number=by_number.any(), is_sum=is_sum.any())
+
+
+def _changes_by_place(
+    trial: _Trial, sets: np.ndarray, is_random: bool, tolerance: float
+) -> jax.Array:
+    """`F(u,u) + F(v,v) = F(u,v) + F(v,u)`, and the same if every other example trades places.
+
+    No shape or key changes, so that holds with dropout. Without it, no order changes `F`.
+    """
+    u, v = sets
+    rows = np.array([[u, u], [v, v], [u, v], [v, u]]).reshape(4, -1)
+    alternating = np.where(np.arange(sets.size) % 2, rows[:2], rows[1::-1])
+    f, weights = trial.totals(np.vstack([rows, alternating, np.roll(rows[2], 1)]))
+    gaps = [f[0] + f[1] - f[n] - f[n + 1] for n in (2, 4)]
+    gaps += [] if is_random else [f[2] - f[3], f[2] - f[6]]
+    return (jnp.abs(jnp.stack(gaps)) > _slack(f, weights, tolerance)).any()
+
+
+def _slack(f: jax.Array, weights: jax.Array, tolerance: float) -> jax.Array:
+    return (tolerance * jnp.abs(f).max(0) + 1e-6 * weights.max(0).astype(f.dtype))[None]
+
+
+def _disturbed(params: PyTree) -> PyTree:
+    """At the first parameters, a head of zeros or PPO's ratio of 1 makes any loss look alike."""
+
+    def disturb(leaf: jax.Array) -> jax.Array:
+        wide = jnp.asarray(leaf, wide_dtype(leaf))
+        places = (jax.lax.broadcasted_iota(wide.dtype, wide.shape, a) for a in range(wide.ndim))
+        wave = jnp.sin(sum((a + 1) * (place + 1) ** 2 for a, place in enumerate(places)) + 1.0)
+        return jnp.where(wide == 0, 0.02 * wave, wide * (1 + 0.2 * wave)).astype(
+            jnp.result_type(leaf)
+        )
+
+    return with_trained_leaves(params, list(map(disturb, trained_leaves(params))))
 
 
 def misjudged(objective: Objective, inputs: Inputs, part: PyTree, reading: Reading) -> jax.Array:
-    """Whether an output that a loop hides is a sum or an extreme, against its dtype's rule."""
+    """Whether an output that the trace hides is a sum or an extreme, against its dtype's rule."""
     size = batch_size_of(objective.caller, part) // 2
     sets = np.arange(2 * size).reshape(size, 2).T
-    if not (any(reading.hidden) and size and _runs_on(objective, inputs, _taken(part, sets[0]))):
+    if not (any(reading.hidden) and size and _Trial(objective, inputs, part).runs_on(sets[0])):
         return jnp.array(False)
 
     def outputs(examples: np.ndarray | jax.Array) -> list[jax.Array]:
         return list(map(jnp.asarray, jax.tree.leaves(objective(inputs, _taken(part, examples))[2])))
 
     each = zip(outputs(sets.T.ravel()), jax.lax.map(outputs, sets), reading.hidden, strict=True)
-    found = [
-        _is_misjudged(x, *two) for x, two, hidden in each if hidden and x.shape == two.shape[1:]
+    shared = [
+        (whole, *two) for whole, two, hidden in each if hidden and whole.shape == two.shape[1:]
     ]
-    return jnp.array(found, bool).any()
+    return jnp.array([_is_misjudged(*values).any() for values in shared], bool).any()
 
 
 def _is_misjudged(whole: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     if not is_trainable(whole):
-        return jnp.any((whole != a + b) & (a != b) & ((whole == a) | (whole == b)))
+        return (whole != a + b) & (a != b) & ((whole == a) | (whole == b))
     rounding = 8 * jnp.finfo(whole.dtype).eps * jnp.abs(whole)
     low, high = jnp.minimum(a, b), jnp.maximum(a, b)
 
     def is_near(value: jax.Array) -> jax.Array:
         return jnp.abs(whole - value) <= rounding
 
-    is_sum = is_near(a + b).all() & ~is_near(jnp.clip(whole, low, high)).all()
-    return is_sum | (
-        (is_near(low).all() | is_near(high).all()) & (high - low > 64 * rounding).any()
-    )
+    is_sum = is_near(a + b) & ~is_near(jnp.clip(whole, low, high))
+    return is_sum | ((is_near(low) | is_near(high)) & (high - low > 64 * rounding))
 
 
 def _taken(batch: PyTree, examples: np.ndarray | jax.Array) -> PyTree:
     return jax.tree.map(lambda x: x[examples], batch)
 
 
-def _runs_on(objective: Objective, inputs: Inputs, part: PyTree) -> bool:
-    """A loss that works in chunks may not run on half as many examples."""
-    try:
-        jax.eval_shape(lambda: objective(inputs, part))
-    except (TypeError, ValueError, AssertionError):
-        return False
-    return True
-
-
 def refuse_findings(objective: Objective, findings: Findings) -> None:
+    if findings.by_number and findings.is_sum:
+        refuse(objective, SUM)
     if findings.by_place:
         refuse(objective, "changes when examples trade places between parts")
     if findings.by_number:
-        refuse(objective, SUM if findings.is_sum else "changes with the number of examples")
+        refuse(objective, "changes with the number of examples")
     if findings.misjudged:
         refuse_outputs(objective.caller)
 
@@ -134,6 +183,6 @@ def refuse_findings(objective: Objective, findings: Findings) -> None:
 def refuse_outputs(caller: str) -> None:
     raise ValueError(
         f"{caller}: an output is a sum, a maximum or a minimum over the examples, but a Python "
-        "loop or a while loop over them hides which, so the parts' values cannot be combined. "
-        "Loop with lax.scan, lax.map or vmap, or return a mean."
+        "loop, a while loop or a stack of unlike values hides which, so the parts' values cannot "
+        "be combined. Loop with lax.scan, lax.map or vmap, and return each value by itself."
     )

@@ -10,30 +10,60 @@ import numpy as np
 
 from gradtx.train.cutting.dependence import Dependence, Doubt, is_float, shape_of
 from gradtx.train.cutting.owners import dropped_axes, followed, has_several, is_partial, spans
+from gradtx.train.cutting.statistics import MOVES
 
 _RANKING = ("sort", "top_k", "approx_top_k")
 _RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-_LINEAR = {"add", "sub", "neg", "reduce_sum", "select_n", "convert_element_type", "copy", "name"}
-_LINEAR |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "stack"}
-_LINEAR |= {"split", "unstack", "sharding_constraint", "stop_gradient", "pvary", "psum"}
+_LINEAR = MOVES | {"add", "sub", "neg", "reduce_sum", "psum"}
 _INDEXING = ("gather", "scatter", "dynamic_", "ragged_")
 _KERNELS = ("pallas_call", "ffi_call")
 
 _COMPARED = "compares examples with each other, as a contrastive loss does"
 _LOOKED_UP = "looks values up in a leaf of the batch, which belongs in loss_args"
-_BY_PLACE = "pairs examples by their place in the batch"
+_PAIRED = "pairs examples by their place in the batch"
 _IN_GROUPS = "works on groups of adjacent examples, which need an axis of their own in the batch"
 
 
 def without_indices(eqn: Any, given: Sequence[Dependence]) -> list[Dependence]:
-    """The inputs, with no doubts about those that are indices, whose values a trace cannot show."""
+    """The inputs, with fewer doubts about those that are indices, whose values a trace lacks."""
     name, inputs = eqn.primitive.name, list(given)
     first = 0 if name in _KERNELS else 1 if name.startswith(_INDEXING) else len(inputs)
     for position, var in enumerate(eqn.invars[first:], first):
         if not is_float(var):
-            doubts = inputs[position].doubts - {Doubt.ROUTED, Doubt.BY_PLACE}
-            inputs[position] = inputs[position]._replace(degree=0, doubts=doubts)
+            doubts = inputs[position].doubts & {Doubt.COUNTED, Doubt.FED_BACK}
+            inputs[position] = inputs[position]._replace(degree=0, statistic=None, doubts=doubts)
     return inputs
+
+
+def numbers_places(eqn: Any, twin: Any, n: int) -> bool:
+    """Whether an operation on constants gives each of the `n` places a value of its own."""
+    name = eqn.primitive.name
+    small, large = shape_of(eqn.outvars[0]), shape_of(twin.outvars[0])
+    if name == "iota":
+        return small[eqn.params["dimension"]] != large[eqn.params["dimension"]]
+    sources = list(zip(eqn.invars, twin.invars, strict=True))
+    if name.startswith(("scatter", "dynamic_update")):
+        sources = sources[1:]
+    elif name not in ("concatenate", "pad", "reshape", "tile", "slice", "dynamic_slice"):
+        return False
+    is_passed_on = any(_has_examples(shape_of(a), shape_of(b), n) for a, b in sources)
+    return _has_examples(small, large, n) and not is_passed_on
+
+
+def _has_examples(shape: Sequence[int], twin: Sequence[int], n: int) -> bool:
+    return (n, 2 * n) in zip(shape, twin, strict=False)
+
+
+def constant(value: Any, twin: Any, n: int) -> Dependence:
+    """That of an array that the loss made with NumPy, which may hold a weight for each place."""
+    sizes = enumerate(zip(getattr(value, "shape", ()), shape_of(twin), strict=False))
+    for axis in (axis for axis, (size, larger) in sizes if size != larger and size % n == 0):
+        rows = np.moveaxis(np.asarray(value), axis, 0)
+        # The axis may hold each example's tokens in turn, or several copies of the batch.
+        forms = rows.reshape(n, -1), rows.reshape(len(rows) // n, n, -1).swapaxes(0, 1)
+        if all((form != form[0]).any() for form in forms):
+            return Dependence().doubting(Doubt.BY_PLACE)
+    return Dependence()
 
 
 def with_mixing(
@@ -41,8 +71,6 @@ def with_mixing(
 ) -> Dependence:
     """`value`, that of an output, with its owners and with any mixing that the operation adds."""
     name, out = eqn.primitive.name, eqn.outvars[output]
-    if name == "iota" and growth > 1 and shape_of(out)[eqn.params["dimension"]] == n:
-        return value.doubting(Doubt.BY_PLACE)
     if name == "random_fold_in":  # random numbers depend on the split in any case
         value = value._replace(doubts=value.doubts - {Doubt.BY_PLACE})
     if value.gathered or not value.data:
@@ -62,15 +90,19 @@ def with_mixing(
         value = value.doubting(Doubt.BY_PLACE)
     cause = _on_groups(eqn, given) or _along_examples(eqn, given[0], is_whole)
     if is_paired and (name != "add" or growth > 1):  # else it is a sum over them
-        cause = cause or (_IN_GROUPS if name == "dot_general" else _BY_PLACE)
-    elif cause and _is_choice(eqn.invars[0], out, given[0]):
-        return value.doubting(Doubt.ROUTED)
+        cause = cause or (_IN_GROUPS if name == "dot_general" else _PAIRED)
+    elif cause and _is_choice(eqn, out, given[0]):
+        is_count = name in _RUNNING and given[0].trained
+        return value.doubting(Doubt.COUNTED if is_count else Doubt.ROUTED)
     return value._replace(mixed=value.mixed or cause)
 
 
-def _is_choice(var: Any, out: Any, first: Dependence) -> bool:
+def _is_choice(eqn: Any, out: Any, first: Dependence) -> bool:
     """An MoE sorts and counts its tokens' choices to find their places. Those have no gradient."""
-    return not first.smooth and (first.trained or not (is_float(var) and is_float(out)))
+    name, of_floats = eqn.primitive.name, is_float(eqn.invars[0])
+    if name.endswith("top_k") or (name == "sort" and of_floats and first.trained):
+        return False
+    return not first.smooth and (first.trained or not (of_floats and is_float(out)))
 
 
 def _is_lookup(eqn: Any, given: Sequence[Dependence]) -> bool:
@@ -92,12 +124,12 @@ def _picks_by_place(eqn: Any, given: Sequence[Dependence]) -> bool:
 
 def _on_groups(eqn: Any, given: Sequence[Dependence]) -> str | None:
     """Sums over groups of examples may only become terms of a sum over the batch."""
-    name, pooled = eqn.primitive.name, [has_several(each.owners) for each in given]
-    if not any(pooled):
+    name, sums = eqn.primitive.name, [has_several(each.owners) for each in given]
+    if not any(sums):
         return None
     is_alone = sum(each.owners is not None for each in given) == 1
-    is_scaled = is_alone and (name in ("mul", "dot_general") or (name == "div" and pooled[0]))
-    terms = zip(given, pooled, strict=True)
+    is_scaled = is_alone and (name in ("mul", "dot_general") or (name == "div" and sums[0]))
+    terms = zip(given, sums, strict=True)
     is_linear = name in _LINEAR and all(several or x.owners is None for x, several in terms)
     return None if is_scaled or is_linear else _IN_GROUPS
 
@@ -113,7 +145,7 @@ def _along_examples(eqn: Any, first: Dependence, is_whole: bool) -> str | None:
         return "takes a running sum or maximum over the examples, as Cox's likelihood does"
     if name != "reduce_sum" and not is_whole and spans(first.owners, dropped_axes(eqn)):
         return _IN_GROUPS
-    return _BY_PLACE if spans(first.owners, _window_axes(eqn)) else None
+    return _PAIRED if spans(first.owners, _window_axes(eqn)) else None
 
 
 def _window_axes(eqn: Any) -> Sequence[int]:

@@ -18,6 +18,8 @@ _LARGEST = 2**22
 
 
 def joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a is b or np.array_equal(a, b):
+        return a
     return np.where((a == b) | (b == NOBODY), a, np.where(a == NOBODY, b, SEVERAL))
 
 
@@ -61,6 +63,10 @@ def anonymous(owners: Owners, n: int) -> Owners:
     return None if owners is None else np.where(owners >= 0, owners % n + n, owners)
 
 
+def is_anonymous(owners: Owners, n: int) -> bool:
+    return owners is not None and bool(owners.max() >= n)
+
+
 def block(owners: Owners, shape: Sequence[int], n: int) -> Owners:
     """Those of a slice of this shape, whose place is known only at run time."""
     first = None if owners is None else compact(owners[tuple(map(slice, shape))])
@@ -76,6 +82,8 @@ def placed(owners: Owners, targets: Iterable[int | None], shape: Sequence[int]) 
     sizes = {target: owners.shape[axis] for axis, target in moves.items()}
     if len(sizes) < len(moves) or not sizes.items() <= dict(enumerate(shape)).items():
         return None
+    if owners.ndim == len(shape) and all(axis == target for axis, target in moves.items()):
+        return owners
     ordered = owners.squeeze().transpose(np.argsort(list(moves.values())))
     return ordered.reshape([sizes.get(axis, 1) for axis in range(len(shape))])
 
@@ -101,6 +109,8 @@ def followed(eqn: Any, given: Mapping[int, np.ndarray], output: int, n: int) -> 
     if not found or math.prod(np.broadcast_shapes(*(each.shape for each in found))) > _LARGEST:
         return None, False
     owners = functools.reduce(joined, found)
+    if owners.ndim == len(shape) and any(owners is each for each in given.values()):
+        return owners, False
     is_paired = has_several(owners) and not all(map(has_several, found))
     owners = pooled(owners, range(len(shape), owners.ndim))
     return compact(owners.reshape(owners.shape[: len(shape)])), is_paired
@@ -122,7 +132,7 @@ def _moved(eqn: Any, given: Mapping[int, np.ndarray], position: int, output: int
     old = getattr(eqn.invars[position].aval, "shape", ())
     new = getattr(eqn.outvars[output].aval, "shape", ())
     # Most operations, kernels among them, leave the examples where they are.
-    targets: Any = range(len(old))
+    targets: Any = range(len(old)) if len(old) == len(new) or name.startswith("ragged") else ()
     if name == "reshape" and params["dimensions"] is None:
         return _reshaped(owners, old, new)
     if name == "dynamic_slice":
@@ -130,7 +140,7 @@ def _moved(eqn: Any, given: Mapping[int, np.ndarray], position: int, output: int
     if name in ("slice", "split", "rev", "pad", "tile", "unstack") and position == 0:
         for axis in [axis for axis, size in enumerate(owners.shape) if size > 1]:
             padded = np.insert(owners, old[axis], NOBODY, axis)
-            owners = padded.take(_taken(eqn, axis, output), axis)
+            owners = padded.take(_source_indices(eqn, axis, output), axis)
     if name == "broadcast_in_dim":
         targets = params["broadcast_dimensions"]
     elif name == "transpose":
@@ -142,7 +152,7 @@ def _moved(eqn: Any, given: Mapping[int, np.ndarray], position: int, output: int
         targets = np.array(result)[np.argsort(image)]
     elif dropped := dropped_axes(eqn):
         owners = pooled(owners, dropped)
-        targets = [axis - sum(other < axis for other in dropped) for axis in targets]
+        targets = [axis - sum(other < axis for other in dropped) for axis in range(len(old))]
     return placed(owners, targets, new)
 
 
@@ -154,7 +164,7 @@ def dropped_axes(eqn: Any) -> list[int]:
     return np.ravel(eqn.params.get(key, ())).astype(int).tolist()
 
 
-def _taken(eqn: Any, axis: int, output: int) -> np.ndarray:
+def _source_indices(eqn: Any, axis: int, output: int) -> np.ndarray:
     """The input's index for each of the output's along an axis, or -1 for padding."""
     name, params = eqn.primitive.name, eqn.params
     indices = np.arange(eqn.invars[0].aval.shape[axis])
@@ -211,5 +221,5 @@ def _concatenated(eqn: Any, given: Mapping[int, np.ndarray]) -> Owners:
     pieces = []
     for position, var in enumerate(eqn.invars):
         shape[axis] = 1 if is_stack else var.aval.shape[axis]
-        pieces.append(np.broadcast_to(parts.get(position, NOBODY), shape))
+        pieces.append(np.broadcast_to(parts.get(position, np.int32(NOBODY)), shape))
     return compact(np.concatenate(pieces, axis))
