@@ -182,13 +182,15 @@ def by_search(chosen, length):
 def sorted_by_expert(params, batch, count=jnp.bincount):
     chosen = (batch["x"] @ params["router"]).argmax(-1)
     order, experts = jnp.argsort(chosen), jnp.stack([params["left"] * i for i in range(4)])
-    y = jax.lax.ragged_dot(batch["x"][order], experts, count(chosen, length=4))
+    sizes = count(chosen, length=4)
+    y = jax.lax.ragged_dot(batch["x"][order], experts, sizes)
+    y += jnp.repeat(experts[:, 0], sizes, 0, total_repeat_length=len(y))
     return jnp.mean(jnp.tanh(y[jnp.argsort(order)] + hidden(params, batch)))
 
 
 def adversarial(params, batch):
     def loss(x):
-        return per_example(params, batch | {"x": x}).mean()
+        return labelled(params, batch | {"x": x}).mean()
 
     slope = jax.lax.stop_gradient(jax.grad(loss)(batch["x"]))
     return loss(batch["x"] + 0.1 * slope / jnp.linalg.norm(slope, axis=1, keepdims=True))
@@ -406,6 +408,7 @@ MEANS = {
     ),
     "experts by search": functools.partial(sorted_by_expert, count=by_search),
     "adversarial": adversarial,
+    "class token": lambda p, b: jnp.mean(jnp.tile(p["left"][:1], (len(b["x"]), 1)) * hidden(p, b)),
     "labels of two copies": lambda p, b: jnp.mean(
         jnp.tile(per_example(p, b), 2) * np.repeat([1.0, 2.0], len(b["x"]))
     ),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtx.train.cutting.dependence import Dependence, Doubt, is_float, shape_of
+from gradtx.train.cutting.dependence import Dependence, Doubt, inherited, is_float, shape_of
 from gradtx.train.cutting.owners import dropped_axes, followed, has_several, is_partial, spans
 from gradtx.train.cutting.statistics import MOVES
 
@@ -30,8 +30,9 @@ def without_indices(eqn: Any, given: Sequence[Dependence]) -> list[Dependence]:
     first = 0 if name in _KERNELS else 1 if name.startswith(_INDEXING) else len(inputs)
     for position, var in enumerate(eqn.invars[first:], first):
         if not is_float(var):
-            doubts = inputs[position].doubts & {Doubt.COUNTED, Doubt.FED_BACK}
-            inputs[position] = inputs[position]._replace(degree=0, statistic=None, doubts=doubts)
+            index = given[position]
+            doubts = index.doubts & {Doubt.COUNTED, Doubt.FED_BACK}
+            inputs[position] = inherited([index])._replace(doubts=doubts, owners=index.owners)
     return inputs
 
 
@@ -41,6 +42,8 @@ def numbers_places(eqn: Any, twin: Any, n: int) -> bool:
     small, large = shape_of(eqn.outvars[0]), shape_of(twin.outvars[0])
     if name == "iota":
         return small[eqn.params["dimension"]] != large[eqn.params["dimension"]]
+    if name == "tile" and n in eqn.params["reps"]:  # a copy for each, as of a class token
+        return False
     sources = list(zip(eqn.invars, twin.invars, strict=True))
     if name.startswith(("scatter", "dynamic_update")):
         sources = sources[1:]

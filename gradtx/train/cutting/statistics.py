@@ -156,7 +156,8 @@ def _degree(eqn: Any, given: Sequence[Dependence]) -> float | None:
     if name in ("mul", "dot_general", "div"):
         return degrees[0] - degrees[1] if name == "div" else sum(degrees)
     # Constants, such as an epsilon or a penalty on the weights, leave the degree alone.
-    terms = given[1:] if name == "select_n" else given
+    index = 0 if name == "select_n" else 1 if name.startswith(("gather", "scatter")) else None
+    terms = [each for position, each in enumerate(given) if position != index]
     found: set[Any] = {each.degree for each in terms if each.data or each.degree} or {0}
     return max(found, key=abs) if len(found) == 1 or name in ("add", "sub") else None
 
