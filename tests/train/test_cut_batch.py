@@ -95,7 +95,7 @@ def test_a_kernel_does_not_hide_a_sum():
     ids=["over another axis", "of the weights", "of one microbatch"],
 )
 def test_a_collective_that_brings_no_whole_batch_hides_nothing(loss_fn, microbatches, cause):
-    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     ours = gradtx.value_and_grad(loss_fn, "data", microbatches)
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P(), "check_vma": False}
     with pytest.raises(ValueError, match=cause):

@@ -60,7 +60,7 @@ def _has_examples(shape: Sequence[int], twin: Sequence[int], n: int) -> bool:
 def constant(value: Any, twin: Any, n: int) -> Dependence:
     """That of an array that the loss made with NumPy, which may hold a weight for each place."""
     sizes = enumerate(zip(getattr(value, "shape", ()), shape_of(twin), strict=False))
-    for axis in (axis for axis, (size, larger) in sizes if size != larger and size % n == 0):
+    for axis in (axis for axis, (size, larger) in sizes if 0 < size < larger and size % n == 0):
         rows = np.moveaxis(np.asarray(value), axis, 0)
         # The axis may hold each example's tokens in turn, or several copies of the batch.
         forms = rows.reshape(n, -1), rows.reshape(len(rows) // n, n, -1).swapaxes(0, 1)

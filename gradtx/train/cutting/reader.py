@@ -40,8 +40,7 @@ class Reader:
     in_loop: bool = False
 
     def outputs(self, small: Any, large: Any, inputs: Sequence[Dependence]) -> list[Dependence]:
-        outlines = [[(e.primitive, len(e.invars)) for e in jaxpr.eqns] for jaxpr in (small, large)]
-        if outlines[0] != outlines[1]:
+        if _outline(small) != _outline(large):
             unknown = inherited(inputs)._replace(degree=None).doubting(Doubt.UNROLLED)
             return [unknown] * len(small.outvars)
         known = dict(zip(small.invars, inputs, strict=True))
@@ -175,6 +174,10 @@ class Reader:
             elif reach[output] & learnt:  # or it is a pipeline, whose stages keep them apart
                 results[output] = value.doubting(Doubt.CARRIED)
         return results
+
+
+def _outline(jaxpr: Any) -> list[Any]:
+    return [(eqn.primitive, len(eqn.invars), len(eqn.outvars)) for eqn in jaxpr.eqns]
 
 
 def _number(var: Any, twin: Any) -> Dependence:

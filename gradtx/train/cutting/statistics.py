@@ -189,8 +189,9 @@ def _divisors(
             return found - {_BY_SIZE} | _counts(each, var)
         if each.data and all(x.statistic for x in given):
             return found | {each.data}
-        if each.degree == (1 if name == "div" else -1) and (each.data or not any(found)):
-            return found | {each.data}
+        if each.degree == (1 if name == "div" else -1):
+            count = each.data if each.statistic else _BY_SIZE
+            return found | {count} if count or not any(found) else found
     return found
 
 
