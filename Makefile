@@ -10,7 +10,7 @@ READY := $(VENV)/.installed
 
 # Left out of `make test`, to keep it under ten minutes.
 LONG := tests/train/test_split_matrix.py tests/test_language_model.py tests/test_examples.py \
-	tests/checkpoint/test_processes.py
+	tests/checkpoint/test_processes.py tests/train/test_processes.py tests/train/test_fsdp.py
 H100 := .venv-h100
 
 .PHONY: demo test test-long test-default-flags test-h100 lint docs bench accelerator h100 guide study \

@@ -54,7 +54,7 @@ class _Total:
 class _Measured:
     results: PyTree
     weights: PyTree
-    is_misjudged: jax.Array
+    is_misjudged: jax.Array | None
     reductions: tuple[str | None, ...] = dataclasses.field(metadata={"static": True})
     lacks_weights: bool = dataclasses.field(metadata={"static": True})
 
@@ -106,10 +106,8 @@ def measurer(objective: Objective, layout: Layout, eval_fn: Callable[..., PyTree
                 "Return means over the batch, or integer counts."
             )
         as_aux = Objective.of_outputs(objective.caller, result_of)
-        terms, reading = (
-            objective.weights(inputs, batch),
-            read(as_aux, Inputs(inputs.params), batch),
-        )
+        terms = objective.weights(inputs, batch)
+        reading = read(as_aux, Inputs(inputs.params), batch)
 
         def weight_of(path: Any, leaf: jax.Array) -> jax.Array:
             """A result under a term's name has that term's weight."""

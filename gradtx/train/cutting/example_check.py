@@ -24,7 +24,7 @@ from gradtx.tree.programs import any_value, draws_random_numbers
 
 
 class Findings(NamedTuple):
-    """What the examples showed.
+    """What the examples showed, or None for what was not tried.
 
     Attributes:
         by_place: The loss changes as they trade places.
@@ -33,10 +33,10 @@ class Findings(NamedTuple):
         misjudged: An auxiliary output would be combined wrongly.
     """
 
-    by_place: jax.Array | bool = False
-    by_number: jax.Array | bool = False
-    is_sum: jax.Array | bool = False
-    misjudged: jax.Array | bool = False
+    by_place: jax.Array | None = None
+    by_number: jax.Array | None = None
+    is_sum: jax.Array | None = None
+    misjudged: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,12 +135,14 @@ def _disturbed(params: PyTree) -> PyTree:
     return with_trained_leaves(params, list(map(disturb, trained_leaves(params))))
 
 
-def misjudged(objective: Objective, inputs: Inputs, part: PyTree, reading: Reading) -> jax.Array:
+def misjudged(
+    objective: Objective, inputs: Inputs, part: PyTree, reading: Reading
+) -> jax.Array | None:
     """Whether an output that the trace hides is a sum or an extreme, against its dtype's rule."""
     size = batch_size_of(objective.caller, part) // 2
     sets = np.arange(2 * size).reshape(size, 2).T
     if not (any(reading.hidden) and size and _Trial(objective, inputs, part).runs_on(sets[0])):
-        return jnp.array(False)
+        return None
 
     def outputs(examples: np.ndarray | jax.Array) -> list[jax.Array]:
         return list(map(jnp.asarray, jax.tree.leaves(objective(inputs, _taken(part, examples))[2])))
