@@ -89,8 +89,7 @@ def mean_over_parts(
     reductions = []
     if devices * count > 1 and (objective.must_be_mean or objective.has_aux):
         first = jax.tree.map(lambda x: x[0], parts)
-        # No collective reaches the other microbatches.
-        reading = read(objective, inputs, first, axes if count == 1 else ())
+        reading = read(objective, inputs, first, axes)
         reductions = reading.reductions
         if objective.must_be_mean:
             check(objective, inputs, reading)

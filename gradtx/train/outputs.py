@@ -88,7 +88,8 @@ def combine(
         stacked: The parts' outputs, stacked along axis 0.
         shares: Each part's share of the whole batch's weight.
         axes: The mapped axes along which the other parts lie.
-        reductions: For each leaf, "sum", "max", "min" or None for its dtype's default.
+        reductions: For each leaf, "sum", "max", "min", None for its dtype's default, or "total"
+            for a sum that is over all devices already.
         saturate: Whether to see to it that a sum of integers does not wrap round.
     """
     leaves, treedef = jax.tree.flatten(stacked)
@@ -100,6 +101,8 @@ def combine(
             own = own.max(0) if how == "max" else own.min(0)
             across = jax.lax.pmax if how == "max" else jax.lax.pmin
             results[index] = (across(own, axes) if axes else own).astype(leaf.dtype)
+        elif how == "total":
+            results[index] = jax.lax.pmax(leaf.sum(0), axes)
         elif is_trainable(leaf):
             sums[index, "own"] = (widen(leaf) if how == "sum" else weighted(leaf, share)).sum(0)
         else:

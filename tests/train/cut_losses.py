@@ -324,7 +324,7 @@ DOUBTED = {
     "listwise": (
         lambda p, b: jax.nn.log_softmax(per_example(p, b)).mean(),
         "statistic",
-        "trade",
+        "normalises",
     ),
     "faint variance": (
         lambda p, b: per_example(p, b).mean() + 1e-6 * hidden(p, b).var(0).mean(),

@@ -125,8 +125,11 @@ psum, pmean = (functools.partial(f, axis_name="data") for f in (jax.lax.psum, ja
     [
         lambda p, b: psum(masked_sum(p, b)) / psum(positive(b).sum()),
         lambda p, b: masked_sum(p, b) / pmean(positive(b).sum()),
+        lambda p, b: masked_sum(p, b) / psum(positive(b).sum()) * jax.lax.axis_size("data"),
+        lambda p, b: 2 * masked_sum(p, b) / psum(positive(b).sum()),
+        lambda p, b: psum(masked_mean(p, b) * positive(b).sum()) / psum(positive(b).sum()),
     ],
-    ids=["the same on all", "over the mean count"],
+    ids=["the same on all", "over the mean count", "scaled up", "scaled first", "weighted"],
 )
 def test_a_loss_that_reduces_over_the_devices_itself_is_exact(loss_fn, check_vma):
     expected = jax.jit(jax.value_and_grad(masked_mean))(*GIVEN)
@@ -228,6 +231,25 @@ def test_dropout_bfloat16_and_batch_norm_are_not_refused(norm):
         dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(4), 3)
         _, metrics = dp.step(dp.init(variables.pop("params"), model_state=variables, key=key), x)
     assert metrics["grad_norm"] > 0
+
+
+def by_root_mean_square(z):
+    return z * jax.lax.rsqrt(jnp.mean(z**2, 0, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [jax.vmap(lambda z: z - jax.lax.pmean(z, "batch"), axis_name="batch"), by_root_mean_square],
+    ids=["as in Equinox", "root mean square"],
+)
+def test_other_batch_norms_take_a_microbatchs_statistics(norm):
+    def loss_fn(params, batch, model_state):
+        return jnp.mean((norm(hidden(params, batch)) @ params["left"].T) ** 2), model_state
+
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(4), 2)
+    _, metrics = dp.step(dp.init(mixing.PARAMS, model_state=0.0), mixing.BATCHES[0])
+    parts = [jax.tree.map(lambda x, m=m: x[m::2], mixing.BATCHES[0]) for m in (0, 1)]
+    assert_close(metrics["loss"], sum(loss_fn(mixing.PARAMS, x, 0)[0] for x in parts) / 2, 1e-4)
 
 
 def test_batch_norm_passes_without_a_model_state_where_there_are_no_examples():

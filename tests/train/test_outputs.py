@@ -26,6 +26,8 @@ def test_auxiliary_maxima_and_sums(options):
             "peaks": jnp.stack([y.max(), (-y).max()]) / 2,
             "all": jnp.all(y < 9),
             "none": ~jnp.any(y > 9),
+            "both": jnp.all(y < 9) & jnp.all(y > 1),
+            "clipped": jnp.ceil(jnp.clip(y.max(), 0, 11.5)).astype(int),
             "shifted": 1 - jnp.nanmax(y),
             "second": jnp.stack([y, -y], 1).max(0)[1] - 1,
             "by parity": jax.ops.segment_max(y, x.astype(int) % 2, 2),
@@ -36,6 +38,17 @@ def test_auxiliary_maxima_and_sums(options):
     _, metrics = stepped(loss_fn, 2.0, x, has_aux=True, **options)
     expected = loss_fn(2.0, jnp.asarray(x))[1]
     assert_close({name: metrics[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_auxiliary_outputs_that_the_loss_reduces_over_the_devices(microbatches):
+    def loss_fn(w, x):
+        sums = jax.lax.psum((x.sum(), jnp.sum(x > 2)), "data")
+        return jnp.mean(w * x), (*sums, jax.lax.pmax(x.max(), "data"), 4 * x.sum())
+
+    options = {"has_aux": True, "microbatches": microbatches, "span_devices": False}
+    _, metrics = stepped(loss_fn, 2.0, np.arange(16, dtype="f"), **options)
+    assert_close(metrics["aux"], (120, 13, 15, 480))
 
 
 def test_auxiliary_outputs_that_a_loop_carries():

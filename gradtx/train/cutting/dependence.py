@@ -12,6 +12,7 @@ from gradtx.train.cutting.owners import Owners
 class Doubt(enum.Enum):
     """Why a trace does not show a loss to be a mean, though it may be one."""
 
+    SHORT = "divides a device's sum by all devices' count"
     OUTSIDE = "closes over an array with an entry for each example, which belongs in the batch"
     UNROLLED = "has a Python loop over the examples or chunks of them, in place of lax.scan or vmap"
     CARRIED = "carries more than a sum, a maximum or a minimum through a loop over the examples"
@@ -44,9 +45,10 @@ class Dependence(NamedTuple):
         normalised: Whether a mean over the batch returned to the examples.
         rounded: Whether a batch statistic in it was rounded to low precision.
         gathered: Whether a collective brought it other devices' examples.
-        shared: Whether it holds a statistic that a collective took over all devices. That is the
-            same on each, so it adds nothing to `data`.
-        is_total: Whether it is such a sum, which nothing has divided yet.
+        shared: Whether it holds a statistic that a collective took over the whole batch. That is
+            the same in each part, so it adds nothing to `data`.
+        is_total: Whether it is a sum over all devices, which nothing has divided yet.
+        is_scaled_up: Whether it is the number of devices, or has just been multiplied by that.
     """
 
     data: frozenset[int] = frozenset()
@@ -64,6 +66,7 @@ class Dependence(NamedTuple):
     gathered: bool = False
     shared: bool = False
     is_total: bool = False
+    is_scaled_up: bool = False
 
     def doubting(self, doubt: Doubt) -> "Dependence":
         return self._replace(doubts=self.doubts | {doubt})

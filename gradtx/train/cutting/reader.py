@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from gradtx.train.cutting import owners
@@ -23,6 +24,11 @@ from gradtx.tree.programs import accumulation, carried_inputs
 from gradtx.tree.shards import MeshAxes, as_axes
 
 _COLLECTIVES = ("all_gather", "psum", "ppermute", "all_to_all", "ragged_all_to_all", "pmax", "pmin")
+_REDUCTIONS = {
+    "psum": jax.lax.reduce_sum_p,
+    "pmax": jax.lax.reduce_max_p,
+    "pmin": jax.lax.reduce_min_p,
+}
 _REPEATING = ("scan", "while", "shard_map")
 
 
@@ -31,12 +37,14 @@ class Reader:
     """Reads a trace of `n` examples beside its twin of `2n`.
 
     Attributes:
-        axes: The mapped axes over which a collective reaches the whole batch.
+        axes: The mapped axes over which the batch is split.
+        microbatches: Into how many parts each device cuts it. No collective reaches the others.
         in_loop: Whether the trace is one round's, or one device's, and stands for all.
     """
 
     n: int
     axes: MeshAxes = ()
+    microbatches: int = 1
     in_loop: bool = False
 
     def outputs(self, small: Any, large: Any, inputs: Sequence[Dependence]) -> list[Dependence]:
@@ -44,6 +52,7 @@ class Reader:
             unknown = inherited(inputs)._replace(degree=None).doubting(Doubt.UNROLLED)
             return [unknown] * len(small.outvars)
         known = dict(zip(small.invars, inputs, strict=True))
+        devices = jax.lax.axis_size(self.axes) if self.axes else None
         constants = getattr(small, "consts", ())
         for var, twin, value in zip(small.constvars, large.constvars, constants, strict=False):
             known[var] = constant(value, twin, self.n)
@@ -51,7 +60,9 @@ class Reader:
         def read(var: Any, twin: Any) -> Dependence:
             if not hasattr(var, "val"):
                 return known.get(var, Dependence())
-            return constant(var.val, twin, self.n) if shape_of(var) else _number(var, twin)
+            if shape_of(var):
+                return constant(var.val, twin, self.n)
+            return _number(var, twin)._replace(is_scaled_up=bool(var.val == devices))
 
         for eqn, twin in zip(small.eqns, large.eqns, strict=True):
             given = list(map(read, eqn.invars, twin.invars))
@@ -60,15 +71,17 @@ class Reader:
         return list(map(read, small.outvars, large.outvars))
 
     def _operation(self, eqn: Any, twin: Any, given: list[Dependence]) -> list[Dependence]:
+        eqn = _without_vmap(eqn)
         name, given = eqn.primitive.name, without_indices(eqn, given)
-        if name in ("optimization_barrier", "device_put"):
+        if name in ("optimization_barrier", "device_put", "pvary"):
             return given
         grown = [_growth(*pair) > 1 for pair in zip(eqn.invars, twin.invars, strict=True)]
         has_data = any(each.data for each in given)
-        if name.startswith(_COLLECTIVES) and has_data:
-            axes = as_axes(eqn.params.get("axis_name", eqn.params.get("axes")))
-            if set(axes) & set(self.axes):
+        if has_data and set(_axes_of(eqn)) & set(self.axes):
+            if self.microbatches == 1:
                 return [_exchanged(name, each) for each in given[: len(eqn.outvars)]]
+            if name.startswith("psum"):
+                return [each._replace(is_total=True) for each in given]
         results = []
         for index, out in enumerate(eqn.outvars):
             growth = _growth(out, twin.outvars[index])
@@ -174,6 +187,20 @@ class Reader:
             elif reach[output] & learnt:  # or it is a pipeline, whose stages keep them apart
                 results[output] = value.doubting(Doubt.CARRIED)
         return results
+
+
+def _axes_of(eqn: Any) -> MeshAxes:
+    """Those of a collective: the names of mapped axes, or positions that `vmap` gave them."""
+    if not eqn.primitive.name.startswith(_COLLECTIVES):
+        return ()
+    return as_axes(eqn.params.get("axis_name", eqn.params.get("axes")))
+
+
+def _without_vmap(eqn: Any) -> Any:
+    """Over an axis of `vmap`, as in Equinox's BatchNorm, a collective is a plain reduction."""
+    reduction = _REDUCTIONS.get(eqn.primitive.name)
+    is_plain = reduction and all(isinstance(axis, int) for axis in _axes_of(eqn))
+    return eqn.replace(primitive=reduction) if is_plain else eqn
 
 
 def _outline(jaxpr: Any) -> list[Any]:

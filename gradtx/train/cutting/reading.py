@@ -48,11 +48,13 @@ def _reduction(output: Dependence) -> str | None:
         return "max"
     if output.statistic in ("max", "min"):
         return output.statistic
-    return "sum" if output.degree == 1 else None
+    if output.degree != 1:
+        return None
+    return "total" if output.is_total else "sum"
 
 
 def read(objective: Objective, inputs: Inputs, part: PyTree, axes: MeshAxes = ()) -> Reading:
-    """Trace the loss on batches like `part`. A collective over `axes` reaches the whole batch."""
+    """Trace the loss on batches like `part`. The batch is split over the mapped `axes`."""
     trained, leaves = trained_leaves(inputs.params), jax.tree.leaves(part)
 
     def outputs(trained: list[jax.Array], batch: PyTree) -> tuple[Terms, PyTree, PyTree]:
@@ -76,7 +78,10 @@ def read(objective: Objective, inputs: Inputs, part: PyTree, axes: MeshAxes = ()
             Dependence(frozenset([i]), owners=places.reshape(n, *[1] * (leaf.ndim - 1)))
             for i, leaf in enumerate(leaves)
         ]
-        found, count = Reader(n, axes).outputs(small, large, given), len(terms)
+        found, count = (
+            Reader(n, axes, objective.microbatches).outputs(small, large, given),
+            len(terms),
+        )
         return Reading(list(map(_as_term, found[:count], found[count:])), found[2 * count :])
 
     examples = batch_size_of(objective.caller, part)

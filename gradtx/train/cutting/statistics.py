@@ -14,15 +14,16 @@ from gradtx.train.cutting.dependence import Dependence, Doubt, first_of, inherit
 # Operations that only move their inputs' elements about, or name them.
 MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "tile"}
 MOVES |= {"concatenate", "stack", "select_n", "convert_element_type", "reduce_precision", "copy"}
-MOVES |= {"stop_gradient", "name", "sharding_constraint", "reshard", "pvary", "stage", "real"}
+MOVES |= {"stop_gradient", "name", "sharding_constraint", "reshard", "stage", "real"}
 _LINEAR = MOVES | {"add", "add_any", "sub", "neg", "mul", "div", "pad", "rev", "cumsum", "gather"}
 _SUMS = {"reduce_sum", "dot_general", "scatter-add"}
-_EXTREMES = dict.fromkeys(("max", "reduce_max", "reduce_or", "scatter-max"), "max")
-_EXTREMES |= dict.fromkeys(("min", "reduce_min", "reduce_and", "scatter-min"), "min")
+_EXTREMES = dict.fromkeys(("max", "reduce_max", "pmax", "reduce_or", "or", "scatter-max"), "max")
+_EXTREMES |= dict.fromkeys(("min", "reduce_min", "pmin", "reduce_and", "and", "scatter-min"), "min")
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2, "abs": 1, "sign": 0}
 _CURVED = {*_POWERS, "integer_pow", "pow", "log", "log1p", "exp", "expm1", "tanh", "logistic"}
 _CUT_OFF = {"max", "min", "clamp", "lt", "le", "gt", "ge", "reduce_max", "reduce_min"}
 _RISING = {"sqrt", "log", "exp", "add", "sub", "mul", "div", "gt", "ge", "gather"}
+_RISING |= {"log1p", "tanh", "logistic", "ceil", "floor", "round", "max", "min", "clamp"}
 _FALLING = {"neg", "not", "lt", "le"}
 EXTREME = "takes a maximum or minimum over the batch"
 _BY_SIZE: frozenset[int] = frozenset()
@@ -44,10 +45,13 @@ def result_of(
         degree=0 if dtype == np.bool_ else _degree(eqn, given),
         divisors=_divisors(eqn, given, grows, kept),
         curved=first_of(each.curved for each in kept),
-        is_total=name != "div" and not value.data and any(each.is_total for each in given),
+        is_total=name != "div" and {x.is_total for x in given if x.data or x.shared} == {True},
     )
-    if name == "div" and given[0].data and given[1].is_total and not given[1].trained:
-        value = value._replace(mixed=value.mixed or "divides a device's sum by all devices' count")
+    if name == "div" and _is_short(*given):
+        value = value.doubting(Doubt.SHORT)
+    has_devices = any(each.is_scaled_up and not each.data for each in given)
+    if has_devices and name in ("mul", "convert_element_type"):
+        value = value._replace(is_scaled_up=True, doubts=value.doubts - {Doubt.SHORT})
     if _is_layer(eqn, given):
         value = value._replace(doubts=value.doubts - {Doubt.FED_BACK})
     if grows:
@@ -63,6 +67,11 @@ def branched(value: Dependence, index: Dependence) -> Dependence:
     return (
         value.doubting(Doubt.BRANCHED) if is_chosen and index.data not in value.divisors else value
     )
+
+
+def _is_short(part: Dependence, count: Dependence) -> bool:
+    is_own = part.data and not (part.is_total or part.is_scaled_up)
+    return bool(is_own and count.is_total and not count.trained)
 
 
 def _is_layer(eqn: Any, given: Sequence[Dependence]) -> bool:
@@ -83,7 +92,7 @@ def _of_examples(eqn: Any, given: Sequence[Dependence], value: Dependence) -> De
         elif is_divisor and each.statistic == "sum" and not each.trained:
             value = value._replace(divisors=value.divisors | _counts(each, var))
         else:
-            is_mean = each.statistic == "sum" and name in ("sub", "div", "mul")
+            is_mean = each.statistic in ("sum", "other") and name in ("sub", "div", "mul")
             value = value._replace(normalised=value.normalised or is_mean).doubting(Doubt.FED_BACK)
     return value
 
@@ -136,7 +145,7 @@ def _extreme(eqn: Any, given: Sequence[Dependence]) -> str | None:
         return kinds[0]
     if len(kinds) > 1 or name not in _RISING | _FALLING:
         return None
-    is_second = not given[0].data and name not in ("add", "mul")
+    is_second = not given[0].data and name in ("sub", "div", "gt", "ge", "lt", "le")
     is_negated = name in ("mul", "div") and any(
         np.any(getattr(v, "val", 0) < 0) for v in eqn.invars
     )
@@ -188,7 +197,8 @@ def _divisors(
             # In a ratio of two means, the number of examples cancels.
             return found - {_BY_SIZE} | _counts(each, var)
         if each.data and all(x.statistic for x in given):
-            return found | {each.data}
+            # A mean times its count is a sum again.
+            return found ^ {each.data} if each.degree == 1 else found | {each.data}
         if each.degree == (1 if name == "div" else -1):
             count = each.data if each.statistic else _BY_SIZE
             return found | {count} if count or not any(found) else found

@@ -52,6 +52,8 @@ def check(objective: Objective, inputs: Inputs, reading: Reading) -> None:
 def _fault(term: Dependence, has_weights: bool) -> str | None:
     if cause := term.mixed or term.curved:
         return cause
+    if Doubt.SHORT in term.doubts:  # the trial on examples has no devices
+        return Doubt.SHORT.value
     if term.degree and term.trained:
         return SUM if term.degree == 1 else "has a term that changes with the batch size"
     if len(term.divisors) > 1:
