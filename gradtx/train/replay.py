@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 
 from gradtx.base import PyTree
 from gradtx.train.trained import trained_leaves, with_trained_leaves
+from gradtx.tree.programs import traced_shape
 from gradtx.tree.shards import MeshAxes, Split, spec_of
 
 _REMAT = ("remat2", "checkpoint")
@@ -59,7 +60,7 @@ def _bind(eqn: Any, args: Sequence[Any], **changed: Any) -> list[Any]:
 
 
 def _size(variable: Any) -> int:
-    return math.prod(getattr(variable.aval, "shape", ()))
+    return math.prod(traced_shape(variable))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +208,7 @@ class Replay:
 
 def _followed(eqn: Any, shape: Sequence[int], out: Any, split: Split) -> Split | None:
     """The split of a result that is made of weights, or None if it cannot be followed."""
-    new = getattr(out.aval, "shape", ())
+    new = traced_shape(out)
     if eqn.primitive.name == "transpose":
         return tuple(split[axis] for axis in eqn.params["permutation"])
     if new == tuple(shape):

@@ -14,6 +14,11 @@ def called_by(eqn: Any) -> list[Any]:
     return [each for each in jax.tree.leaves(list(eqn.params.values())) if hasattr(each, "eqns")]
 
 
+def traced_shape(var: Any) -> tuple[int, ...]:
+    """That of a variable or a literal. One that is no array, such as a token, has none."""
+    return getattr(var.aval, "shape", ())
+
+
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn

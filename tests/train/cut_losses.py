@@ -60,7 +60,7 @@ def cox(params, batch):
 
 
 def against_others(move):
-    return lambda p, b: jnp.mean(move(b["x"] @ p["left"]) * (b["y"] @ p["left"]))
+    return lambda p, b: jnp.mean(move(hidden(p, b)) * (b["y"] @ p["left"]))
 
 
 def in_groups(params, batch):
@@ -96,7 +96,7 @@ def mapped(params, batch, size):
 
 
 def products_in_groups(params, batch):
-    z = (batch["x"] @ params["left"]).reshape(-1, 2, 24)
+    z = hidden(params, batch).reshape(-1, 2, 24)
     return jnp.mean(jnp.einsum("gid,gjd->gij", z, z) ** 2)
 
 

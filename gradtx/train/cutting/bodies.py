@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gradtx.train.cutting import owners
-from gradtx.train.cutting.dependence import Dependence, shape_of
-from gradtx.tree.programs import called_by
+from gradtx.train.cutting.dependence import Dependence
+from gradtx.tree.programs import called_by, traced_shape
 
 
 def bodies_of(eqn: Any) -> list[Any]:
@@ -32,10 +32,10 @@ def entered(eqn: Any, given: list[Dependence], n: int) -> list[Dependence]:
             continue
         if position in rounds:
             own = owners.anonymous(owners.compact(np.asarray(each.owners[chosen])), n)
-        elif each.owners.ndim > len(shape_of(var)):
+        elif each.owners.ndim > len(traced_shape(var)):
             own = np.asarray(each.owners[0])
-        elif np.greater(each.owners.shape, shape_of(var)).any():
-            own = owners.block(each.owners, shape_of(var), n)
+        elif np.greater(each.owners.shape, traced_shape(var)).any():
+            own = owners.block(each.owners, traced_shape(var), n)
         else:
             continue
         inputs[position] = each._replace(owners=own)
@@ -68,7 +68,7 @@ def unsharded(shard: owners.Owners, given: Sequence[Dependence], out: Any) -> ow
     """Those of an output that is put together from the devices' shards: an input's, if they fit."""
     if shard is None:
         return None
-    wholes = (owners.placed(each.owners, range(shard.ndim), shape_of(out)) for each in given)
+    wholes = (owners.placed(each.owners, range(shard.ndim), traced_shape(out)) for each in given)
     varying = np.greater(shard.shape, 1)
     return next(
         (x for x in wholes if x is not None and all(np.greater(x.shape, 1) == varying)), None

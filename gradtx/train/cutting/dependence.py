@@ -91,9 +91,5 @@ def inherited(given: Sequence[Dependence]) -> Dependence:
     )
 
 
-def shape_of(var: Any) -> tuple[int, ...]:
-    return getattr(var.aval, "shape", ())
-
-
 def is_float(var: Any) -> bool:
     return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)

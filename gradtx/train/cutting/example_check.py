@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_key, is_low_precision, is_trainable, wide_dtype
+from gradtx.base.dtypes import is_key, is_low_precision, is_trainable, widen
 from gradtx.base.numerics import weighted
 from gradtx.data import batch_size_of
 from gradtx.train.cutting.reading import OTHER_SIZE, Reading, read
@@ -125,7 +125,7 @@ def _disturbed(params: PyTree) -> PyTree:
     """At the first parameters, a head of zeros or PPO's ratio of 1 makes any loss look alike."""
 
     def disturb(leaf: jax.Array) -> jax.Array:
-        wide = jnp.asarray(leaf, wide_dtype(leaf))
+        wide = widen(leaf)
         places = (jax.lax.broadcasted_iota(wide.dtype, wide.shape, a) for a in range(wide.ndim))
         wave = jnp.sin(sum((a + 1) * (place + 1) ** 2 for a, place in enumerate(places)) + 1.0)
         return jnp.where(wide == 0, 0.02 * wave, wide * (1 + 0.2 * wave)).astype(

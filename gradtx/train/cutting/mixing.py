@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gradtx.train.cutting.dependence import Dependence, Doubt, inherited, is_float, shape_of
+from gradtx.train.cutting.dependence import Dependence, Doubt, inherited, is_float
 from gradtx.train.cutting.owners import dropped_axes, followed, has_several, is_partial, spans
 from gradtx.train.cutting.statistics import MOVES
+from gradtx.tree.programs import traced_shape
 
 _RANKING = ("sort", "top_k", "approx_top_k")
 _RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
@@ -39,7 +40,7 @@ def without_indices(eqn: Any, given: Sequence[Dependence]) -> list[Dependence]:
 def numbers_places(eqn: Any, twin: Any, n: int) -> bool:
     """Whether an operation on constants gives each of the `n` places a value of its own."""
     name = eqn.primitive.name
-    small, large = shape_of(eqn.outvars[0]), shape_of(twin.outvars[0])
+    small, large = traced_shape(eqn.outvars[0]), traced_shape(twin.outvars[0])
     if name == "iota":
         return small[eqn.params["dimension"]] != large[eqn.params["dimension"]]
     if name == "tile" and n in eqn.params["reps"]:  # a copy for each, as of a class token
@@ -49,7 +50,7 @@ def numbers_places(eqn: Any, twin: Any, n: int) -> bool:
         sources = sources[1:]
     elif name not in ("concatenate", "pad", "reshape", "tile", "slice", "dynamic_slice"):
         return False
-    is_passed_on = any(_has_examples(shape_of(a), shape_of(b), n) for a, b in sources)
+    is_passed_on = any(_has_examples(traced_shape(a), traced_shape(b), n) for a, b in sources)
     return _has_examples(small, large, n) and not is_passed_on
 
 
@@ -59,7 +60,7 @@ def _has_examples(shape: Sequence[int], twin: Sequence[int], n: int) -> bool:
 
 def constant(value: Any, twin: Any, n: int) -> Dependence:
     """That of an array that the loss made with NumPy, which may hold a weight for each place."""
-    sizes = enumerate(zip(getattr(value, "shape", ()), shape_of(twin), strict=False))
+    sizes = enumerate(zip(getattr(value, "shape", ()), traced_shape(twin), strict=False))
     for axis in (axis for axis, (size, larger) in sizes if 0 < size < larger and size % n == 0):
         rows = np.moveaxis(np.asarray(value), axis, 0)
         # The axis may hold each example's tokens in turn, or several copies of the batch.
@@ -138,7 +139,7 @@ def _on_groups(eqn: Any, given: Sequence[Dependence]) -> str | None:
 
 
 def _along_examples(eqn: Any, first: Dependence, is_whole: bool) -> str | None:
-    name, params, rank = eqn.primitive.name, eqn.params, len(shape_of(eqn.invars[0]))
+    name, params, rank = eqn.primitive.name, eqn.params, len(traced_shape(eqn.invars[0]))
     if name in (*_RANKING, *_RUNNING):
         axis = next(params[k] for k in ("dimension", "axis", "reduction_dimension") if k in params)
         if not spans(first.owners, [axis % rank]):

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradtx.tree.programs import traced_shape
+
 Owners: TypeAlias = np.ndarray | None
 
 NOBODY, SEVERAL = -1, -2
@@ -93,7 +95,7 @@ def followed(eqn: Any, given: Mapping[int, np.ndarray], output: int, n: int) -> 
 
     The second result is whether it paired elements of different examples.
     """
-    name, shape = eqn.primitive.name, getattr(eqn.outvars[output].aval, "shape", ())
+    name, shape = eqn.primitive.name, traced_shape(eqn.outvars[output])
     if name in ("concatenate", "stack"):
         return _concatenated(eqn, given), False
     if name.startswith(("scatter", "dynamic_update")):
@@ -129,8 +131,8 @@ def _product_axes(eqn: Any, side: int) -> list[int]:
 
 def _moved(eqn: Any, given: Mapping[int, np.ndarray], position: int, output: int, n: int) -> Owners:
     name, params, owners = eqn.primitive.name, eqn.params, given[position]
-    old = getattr(eqn.invars[position].aval, "shape", ())
-    new = getattr(eqn.outvars[output].aval, "shape", ())
+    old = traced_shape(eqn.invars[position])
+    new = traced_shape(eqn.outvars[output])
     # Most operations, kernels among them, leave the examples where they are.
     targets: Any = range(len(old)) if len(old) == len(new) or name.startswith("ragged") else ()
     if name == "reshape" and params["dimensions"] is None:

@@ -16,11 +16,10 @@ from gradtx.train.cutting.dependence import (
     first_of,
     inherited,
     is_float,
-    shape_of,
 )
 from gradtx.train.cutting.mixing import constant, numbers_places, with_mixing, without_indices
 from gradtx.train.cutting.statistics import EXTREME, branched, result_of
-from gradtx.tree.programs import accumulation, carried_inputs
+from gradtx.tree.programs import accumulation, carried_inputs, traced_shape
 from gradtx.tree.shards import MeshAxes, as_axes
 
 _COLLECTIVES = ("all_gather", "psum", "ppermute", "all_to_all", "ragged_all_to_all", "pmax", "pmin")
@@ -60,7 +59,7 @@ class Reader:
         def read(var: Any, twin: Any) -> Dependence:
             if not hasattr(var, "val"):
                 return known.get(var, Dependence())
-            if shape_of(var):
+            if traced_shape(var):
                 return constant(var.val, twin, self.n)
             return _number(var, twin)._replace(is_scaled_up=bool(var.val == devices))
 
@@ -113,7 +112,7 @@ class Reader:
         outputs = zip(results, eqn.outvars, bodies[0][0].outvars, strict=True)
         return [
             x
-            if shape_of(out) == shape_of(own)
+            if traced_shape(out) == traced_shape(own)
             else x._replace(owners=unsharded(x.owners, given, out))
             for x, out, own in outputs
         ]
@@ -146,7 +145,9 @@ class Reader:
             own = value.owners
             if index >= len(carried) and own is not None:
                 # A pipeline's state delays the examples by some rounds.
-                own = None if rounds and has_state else stacked_owners(own, rounds, shape_of(out))
+                own = (
+                    None if rounds and has_state else stacked_owners(own, rounds, traced_shape(out))
+                )
             elif owners.is_anonymous(own, self.n) or owners.has_several(own):
                 if eqn.primitive.name == "while" and not grows[index]:
                     value = value._replace(degree=None).doubting(Doubt.CARRIED)
@@ -215,7 +216,7 @@ def _number(var: Any, twin: Any) -> Dependence:
 
 
 def _growth(var: Any, twin: Any) -> float:
-    return math.prod(shape_of(twin)) / max(math.prod(shape_of(var)), 1)
+    return math.prod(traced_shape(twin)) / max(math.prod(traced_shape(var)), 1)
 
 
 def _either(choices: Sequence[Dependence], index: Dependence) -> Dependence:

@@ -78,10 +78,8 @@ def read(objective: Objective, inputs: Inputs, part: PyTree, axes: MeshAxes = ()
             Dependence(frozenset([i]), owners=places.reshape(n, *[1] * (leaf.ndim - 1)))
             for i, leaf in enumerate(leaves)
         ]
-        found, count = (
-            Reader(n, axes, objective.microbatches).outputs(small, large, given),
-            len(terms),
-        )
+        found = Reader(n, axes, objective.microbatches).outputs(small, large, given)
+        count = len(terms)
         return Reading(list(map(_as_term, found[:count], found[count:])), found[2 * count :])
 
     examples = batch_size_of(objective.caller, part)
