@@ -30,7 +30,7 @@ from gradtx.train.arguments import (
     refuse_loss_scaling,
     shape_of,
 )
-from gradtx.train.evaluation import evaluate, measurer
+from gradtx.train.evaluation import Evaluation
 from gradtx.train.feeder import Feeder
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.monitor import Monitor, Problem
@@ -67,8 +67,8 @@ class DataParallel:
         # The arrays of the state that the last step returned, which need no second look.
         self._latest: tuple[Program | None, list[Any]] = None, []
         # Only a few, since a function that is written inline is a new one on every call.
-        self._measurer = functools.lru_cache(4)(
-            lambda p, f: measurer(training.objective, p.layout, f)
+        self._evaluation = functools.lru_cache(4)(
+            lambda program, *given: Evaluation(training.objective, program.layout, *given)
         )
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
@@ -245,18 +245,21 @@ class DataParallel:
         *,
         loss_args: Keywords = None,
         params: PyTree = None,
+        per_batch: bool = False,
     ) -> PyTree:
-        """The exact mean of `eval_fn` over batches of any sizes, as NumPy values.
+        """What `eval_fn` would give on all the examples of batches of any sizes, as NumPy values.
 
         Args:
             state: The state to evaluate. It stays usable.
             batches: The batches, as for `step`, but with any number of examples.
-            eval_fn: `eval_fn(params, batch)` returns a tree of batch means, which are weighted by
-                `weight_fn`, and sums, counts, maxima and minima. It gets `model_state=` if the
-                state has one, and no key. By default it is `loss_fn`.
+            eval_fn: `eval_fn(params, batch)` returns a tree of means, sums, counts, maxima and
+                minima over the examples, and functions of those, such as a perplexity. It gets
+                `model_state=` if the state has one, and no key. By default it is `loss_fn`.
             loss_args: Keywords for it, as in `step`.
             params: Others in place of the state's, such as `averaged_params(state)`. They are
                 cast to its dtypes.
+            per_batch: Whether you mean the weighted mean of the batches' values, as for a
+                contrastive loss. Otherwise a result that is none of the above is refused.
         """
         if hasattr(batches, "shape") or hasattr(batches, "keys") or isinstance(batches, tuple):
             raise TypeError(
@@ -270,13 +273,14 @@ class DataParallel:
                 "random key, pass that in loss_args."
             )
         program = self._program_of(state)
-        measure = self._measurer(program, eval_fn or self._training.objective.loss_fn)
         shardings = program.shardings.params, program.shardings.model_state
         params = state.params if params is None else in_place_of(state.params, params)
         model = jax.tree.map(put, (params, state.model_state), shardings)
         keywords, _ = checked_keywords(loss_args, None, self.mesh, [])
         inputs = Inputs(model[0], model[1], loss_args=keywords)
-        return evaluate(functools.partial(measure, inputs), self._feeder, batches)
+        return self._evaluation(program, eval_fn, per_batch)(
+            inputs, self._feeder.whole_batches(batches)
+        )
 
     def _on_mesh(self, leaves: list[Any]) -> Any:
         return contextlib.nullcontext() if checks.is_traced(*leaves) else jax.set_mesh(self.mesh)

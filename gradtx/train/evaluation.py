@@ -13,13 +13,24 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradtx.base import PyTree
-from gradtx.train.cutting.example_check import misjudged, refuse_outputs
-from gradtx.train.cutting.reading import read
-from gradtx.train.feeder import Feeder
+from gradtx.data import batch_size_of
+from gradtx.train.cutting.combining import Combining, combining, combining_by_part
+from gradtx.train.cutting.formula import Formula
+from gradtx.train.cutting.output_check import misjudged, refuse_misjudged
+from gradtx.train.cutting.reading import Reading, read
+from gradtx.train.cutting.trace_check import refuse_output
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.objective import Inputs, Objective, total
-from gradtx.train.outputs import sort_outputs
+from gradtx.train.outputs import Mean, Reduction, sort_outputs
 from gradtx.tree.shards import with_auto_axes
+
+_CALLER = "data_parallel"
+_JOINS: dict[Reduction, Any] = {"max": np.maximum, "min": np.minimum, "first": lambda a, _: a}
+
+
+def _in_64_bits(value: np.ndarray) -> Any:
+    is_float = jnp.issubdtype(value.dtype, jnp.inexact)
+    return value.astype(complex if np.iscomplexobj(value) else float if is_float else np.int64)[()]
 
 
 class _Total:
@@ -28,19 +39,15 @@ class _Total:
     def __init__(self) -> None:
         self._value: Any = None
         self._divisor: Any = None
-        self.weight = 0.0
 
-    def add(self, how: str | None, weight: float, value: np.ndarray) -> None:
-        is_float = jnp.issubdtype(value.dtype, jnp.inexact)
-        if weight == 0 and (how is None or (is_float and np.isnan(value).any())):
+    def add(self, how: Reduction, weight: float, value: np.ndarray) -> None:
+        is_float, is_mean = jnp.issubdtype(value.dtype, jnp.inexact), not isinstance(how, str)
+        if weight == 0 and (is_mean or (is_float and np.isnan(value).any())):
             return
-        value = value.astype(
-            complex if np.iscomplexobj(value) else float if is_float else np.int64
-        )[()]
-        self.weight += weight
-        if is_float and how is None:
-            value, self._divisor = value * weight, self.weight
-        join = np.maximum if how == "max" else np.minimum if how == "min" else np.add
+        value = _in_64_bits(value)
+        if is_float and is_mean:
+            value, self._divisor = value * weight, weight + (self._divisor or 0)
+        join = _JOINS.get(how, np.add)
         self._value = value if self._value is None else join(self._value, value)
 
     def result(self) -> Any:
@@ -52,72 +59,139 @@ class _Total:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Measured:
-    results: PyTree
-    weights: PyTree
-    is_misjudged: jax.Array | None
-    reductions: tuple[str | None, ...] = dataclasses.field(metadata={"static": True})
-    lacks_weights: bool = dataclasses.field(metadata={"static": True})
+    """One batch's results, then its formula's statistics, and the weight of each."""
+
+    values: list[jax.Array]
+    weights: list[jax.Array]
+    weight: jax.Array
+    structure: Any = dataclasses.field(metadata={"static": True})
+    plan: Combining = dataclasses.field(metadata={"static": True})
 
 
-def evaluate(measure: Callable[[PyTree], Any], feeder: Feeder, batches: Iterable[PyTree]) -> PyTree:
-    """The weighted means of the measured floats, and the sums and extremes, as NumPy values."""
-    totals: dict[int, _Total] = collections.defaultdict(_Total)
-    reductions: dict[int, str | None] = {}
-    # One result stays in flight, so the devices work while the host fetches the next batch.
-    queue: Any = itertools.chain(map(measure, feeder.whole_batches(batches)), [None])
-    for measured, following in itertools.pairwise(queue):
-        if measured.lacks_weights and following is not None:
-            raise ValueError(
-                "data_parallel: evaluate's function divides by a count that depends on the data, "
-                "so its batches cannot be weighted by their sizes. Give data_parallel a weight_fn "
-                "that returns the count, or return the sum and the count."
-            )
-        if measured.is_misjudged:
-            refuse_outputs("data_parallel")
-        values, structure = jax.tree.flatten(jax.device_get(measured.results))
-        reductions = dict(enumerate(measured.reductions)) | reductions
-        for index, weight in enumerate(jax.tree.leaves(jax.device_get(measured.weights))):
-            totals[index].add(reductions.get(index), float(weight), values[index])
-    if not any(each.weight for each in totals.values()):
-        raise ValueError(
-            "data_parallel: evaluate got no examples with any weight. "
-            "An iterator such as minibatches is used up after one pass: make a new one."
+class Evaluation:
+    """`eval_fn`, or else the loss, over any batches. It keeps its compiled programs."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        layout: Layout,
+        eval_fn: Callable[..., PyTree] | None,
+        per_batch: bool,
+    ) -> None:
+        self._objective, self._layout = objective, layout
+        self._eval_fn, self._per_batch = eval_fn, per_batch
+        self._measure, self._try = (
+            jax.jit(with_auto_axes(self._spread(each), layout.mesh, PartitionSpec()))
+            for each in (self._measured, self._misjudged)
         )
-    return jax.tree.unflatten(structure, [each.result() for each in totals.values()])
 
+    def __call__(self, inputs: Inputs, batches: Iterable[PyTree]) -> PyTree:
+        """What one batch of all the examples would give, as NumPy values."""
+        totals: dict[int, _Total] = collections.defaultdict(_Total)
+        first, weight, is_tried = None, 0.0, False
+        # One result stays in flight, so the devices work while the host fetches the next batch.
+        queue: Any = itertools.chain(((x, self._measure(inputs, x)) for x in batches), [None])
+        for (batch, measured), following in itertools.pairwise(queue):
+            first = first or measured
+            if following or measured is not first:
+                _check_combines(first.plan, measured.plan)
+                if any(measured.plan.doubts) and not is_tried:
+                    found = self._try(inputs, batch)
+                    refuse_misjudged(_CALLER, found, "per_batch")
+                    is_tried = bool(found)
+            own = jax.device_get(measured)
+            weight += own.weight
+            for index, how in enumerate(first.plan.reductions or [None] * len(own.values)):
+                # An integer that no example changes, such as a 1, counts the batches.
+                how = "sum" if how == "first" and index < first.structure.num_leaves else how
+                totals[index].add(how, float(own.weights[index]), own.values[index])
+        if first is None or not weight:
+            raise ValueError(
+                "data_parallel: evaluate got no examples with any weight. "
+                "An iterator such as minibatches is used up after one pass: make a new one."
+            )
+        results, count = [each.result() for each in totals.values()], first.structure.num_leaves
+        derived = _derived(first.plan.formula, results[count:]) if first.plan.formula else {}
+        return first.structure.unflatten(map(derived.get, range(count), results))
 
-def measurer(objective: Objective, layout: Layout, eval_fn: Callable[..., PyTree]) -> Any:
-    """A jitted function of the inputs and a batch."""
-    function = layout.on_global_arrays(eval_fn)
+    def _spread(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        def run(inputs: Inputs, batch: PyTree) -> PyTree:
+            # Inside a program, a batch that does not divide can still be spread over the devices.
+            batch = jax.lax.with_sharding_constraint(batch, PartitionSpec(self._layout.axes))
+            result = function(*self._planned(inputs, batch), Inputs(inputs.params), batch)
+            return jax.lax.with_sharding_constraint(result, PartitionSpec())
 
-    def run(inputs: Inputs, batch: PyTree) -> _Measured:
+        return run
+
+    def _planned(self, inputs: Inputs, batch: PyTree) -> tuple[Objective, Combining]:
+        """The function's results as auxiliary outputs, and how they combine."""
+        function = self._layout.on_global_arrays(self._eval_fn or self._objective.loss_fn)
         given = {} if inputs.model_state is None else {"model_state": inputs.model_state}
+        bound = functools.partial(function, **given, **inputs.loss_args or {})
+        objective = dataclasses.replace(
+            Objective.of_outputs(_CALLER, bound),
+            weight_fn=functools.partial(self._objective.weights, inputs),
+        )
+        reading = read(objective, Inputs(inputs.params), batch)
+        plan = combining(reading)
+        if self._per_batch or (plan.refusal and self._is_loss_of_a_batch(reading)):
+            plan = combining_by_part(reading)
+        return objective, plan
 
-        def result_of(params: PyTree, batch: PyTree) -> PyTree:
-            return function(params, batch, **given, **inputs.loss_args or {})
+    def _is_loss_of_a_batch(self, reading: Reading) -> bool:
+        """A training loss that mixes examples, as a contrastive one does, is meant for a batch."""
+        pairs = zip(reading.paths, reading.outputs, strict=True)
+        terms = (x for path, x in pairs if not (self._objective.has_aux and path[0].idx))
+        return not self._eval_fn and any(x.mixed or x.curved or x.normalised for x in terms)
 
-        # Inside a program, a batch that does not divide can still be spread over the devices.
-        batch = jax.lax.with_sharding_constraint(batch, PartitionSpec(layout.axes))
-        own = functools.partial(result_of, inputs.params)
-        outputs = sort_outputs("data_parallel", own(batch), batch, own)
-        if jax.tree.leaves(outputs.per_example):
+    def _measured(
+        self, objective: Objective, plan: Combining, inputs: Inputs, batch: PyTree
+    ) -> _Measured:
+        def results_of(batch: PyTree) -> PyTree:
+            return plan.exposing(objective)(inputs, batch)[2]
+
+        results, per_example = sort_outputs(_CALLER, results_of(batch), batch, results_of)
+        if jax.tree.leaves(per_example):
             raise ValueError(
                 "data_parallel: evaluate's function returned a value for each example. "
                 "Return means over the batch, or integer counts."
             )
-        as_aux = Objective.of_outputs(objective.caller, result_of)
-        terms = objective.weights(inputs, batch)
-        reading = read(as_aux, Inputs(inputs.params), batch)
+        terms, leaves = objective.weights(inputs, batch), jax.tree.leaves_with_path(results)
+        means = {Mean(k): x for k, x in (terms | {None: batch_size_of(_CALLER, batch)}).items()}
 
-        def weight_of(path: Any, leaf: jax.Array) -> jax.Array:
+        def weight_of(path: Any, how: Reduction) -> Any:
             """A result under a term's name has that term's weight."""
-            return terms.get(getattr(path[-1], "key", "") if path else "", total(terms))
+            named = terms.get(getattr(path[-1], "key", "") if path else "", total(terms))
+            return means[how] if isinstance(how, Mean) else named
 
-        weights = jax.tree.map_with_path(weight_of, outputs.shared)
-        is_misjudged = misjudged(as_aux, Inputs(inputs.params), batch, reading)
-        lacks_weights = not objective.weight_fn and any(any(x.divisors) for x in reading.outputs)
-        reductions = tuple(reading.reductions)
-        measured = _Measured(outputs.shared, weights, is_misjudged, reductions, lacks_weights)
-        return jax.lax.with_sharding_constraint(measured, PartitionSpec())
+        paths = [path for path, _ in leaves]
+        return _Measured(
+            [leaf for _, leaf in leaves],
+            list(itertools.starmap(weight_of, itertools.zip_longest(paths, plan.reductions))),
+            total(terms),
+            jax.tree.structure(results[0] if plan.formula else results),
+            plan,
+        )
 
-    return jax.jit(with_auto_axes(run, layout.mesh, PartitionSpec()))
+    def _misjudged(
+        self, objective: Objective, plan: Combining, inputs: Inputs, batch: PyTree
+    ) -> dict[str, jax.Array]:
+        return misjudged(objective, inputs, batch, plan)
+
+
+def _check_combines(first: Combining, plan: Combining) -> None:
+    if plan.refusal:
+        refuse_output(_CALLER, plan.refusal, "per_batch")
+    if (plan.formula and plan.formula.outline) != (first.formula and first.formula.outline):
+        refuse_output(_CALLER, "an output's formula changes with the batch's shape", "per_batch")
+
+
+def _derived(formula: Formula, statistics: list[Any]) -> dict[int, Any]:
+    for total_, var in zip(statistics, formula.invars, strict=True):
+        is_count = jnp.issubdtype(var.aval.dtype, jnp.integer)
+        if is_count and np.any(total_ != total_.astype(var.aval.dtype)):
+            raise OverflowError(
+                f"data_parallel: a count over all of evaluate's batches does not fit "
+                f"{var.aval.dtype}, and a result is computed from it. Count in floats."
+            )
+    return jax.tree.map(_in_64_bits, jax.device_get(formula.compiled(statistics)))

@@ -12,6 +12,7 @@ from gradtx.base.dtypes import is_trainable, wide_dtype, widen
 from gradtx.base.numerics import divide_or
 from gradtx.data import batch_size_of, check_divides
 from gradtx.precision.loss_scaling import uses_float16
+from gradtx.train.cutting.combining import Combining, combining, combining_by_part
 from gradtx.train.cutting.reading import read
 from gradtx.train.cutting.trace_check import check
 from gradtx.train.noise import check_parts, noise_norm, part_squares
@@ -86,13 +87,14 @@ def mean_over_parts(
     # Made varying, the parameters get this device's own gradient, and not a sum at every use.
     trained = [as_varying(jnp.asarray(leaf), axes) for leaf in trained_leaves(inputs.params)]
     inputs = inputs._replace(params=with_trained_leaves(inputs.params, trained))
-    reductions = []
+    plan = Combining()
     if devices * count > 1 and (objective.must_be_mean or objective.has_aux):
         first = jax.tree.map(lambda x: x[0], parts)
         reading = read(objective, inputs, first, axes)
-        reductions = reading.reductions
+        plan = combining(reading) if objective.must_be_mean else combining_by_part(reading)
         if objective.must_be_mean:
-            check(objective, inputs, reading)
+            check(objective, inputs, reading, plan)
+        objective = plan.exposing(objective)
     if len(weights) > 1:
         # A term with nothing to average would put NaN into the other terms' gradient.
         objective = objective.with_loss(Replay(guard_division=True).of_loss(objective.loss_fn))
@@ -151,8 +153,10 @@ def mean_over_parts(
     if axes:
         grads = reduce(grads) if reduce else jax.lax.psum(grads, axes)
     parts, shares = count * devices, share_of(weights) / (count * devices)
-    terms = {name: combine(terms[name], weights[name] / parts, axes) for name in weights}
-    shared = combine(aux.shared, shares, axes, aux.of_shared(reductions))
+    term_shares = {name: weight / parts for name, weight in weights.items()}
+    terms = {name: combine(terms[name], term_shares[name], axes) for name in weights}
+    reductions = aux.of_shared(plan.reductions)
+    shared = combine(aux.shared, shares, axes, reductions, term_shares=term_shares)
     new_values = combine(new_values, shares, axes, ["max"] * len(new_values))
     if axes and model_state is not None:
         model_state = _merged(inputs.model_state, model_state, shares.sum(), axes)
@@ -161,7 +165,7 @@ def mean_over_parts(
         weight=total(mean_weights) * parts,
         grads=[grad / (parts // early) for grad in grads] if parts > early else grads,
         overwritten=dict(zip(overwritten, new_values, strict=True)),
-        aux=Outputs(shared, from_microbatches(aux.per_example)),
+        aux=plan.finished(Outputs(shared, from_microbatches(aux.per_example))),
         model_state=model_state,
         loss_scale=None if scales is None else inputs.loss_scale,
         squares=combine(squares, shares, axes, saturate=False),

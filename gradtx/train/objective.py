@@ -14,6 +14,8 @@ from gradtx.data import batch_size_of
 
 # A loss's means, or their weights, by name. A plain loss is one term, named "".
 Terms: TypeAlias = dict[str, jax.Array]
+# What a loss raises on a batch of a size that it was not written for.
+OTHER_SIZE = (TypeError, ValueError, AssertionError)
 
 
 class Inputs(NamedTuple):

@@ -1,22 +1,32 @@
 """How the auxiliary outputs of a batch's parts become those of the whole batch.
 
-What the traced loss shows to be a sum, a maximum or a minimum is combined as one. Other floats are
-averaged with the loss's weights, integers are summed, booleans are true if any part's is, and
-arrays with an entry for each example are put back in order.
+Arrays with an entry for each example are put back in order, and others get their `Reduction`.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_trainable, widen
+from gradtx.base.dtypes import is_key, is_trainable, widen
 from gradtx.base.numerics import weighted
 from gradtx.data import batch_size_of
+from gradtx.train.objective import OTHER_SIZE
 from gradtx.tree.shards import MeshAxes, sum_over_devices
+
+
+class Mean(NamedTuple):
+    """A mean that has the weights of this term of the loss, or with None those of the examples."""
+
+    term: str | None
+
+
+# "sum", "max", "min", "first", or "total" for a sum that is over all devices already. With None, a
+# float is averaged like the loss, an integer is summed, and a boolean is true if any part's is.
+Reduction: TypeAlias = str | Mean | None
 
 
 class Outputs(NamedTuple):
@@ -38,6 +48,12 @@ class Outputs(NamedTuple):
         )
         return list(itertools.compress(each, jax.tree.leaves(Outputs(*is_shared).joined())))
 
+    def replaced(self, values: Mapping[int, jax.Array]) -> "Outputs":
+        """With new shared leaves, by their positions in the whole tree."""
+        leaves, treedef = jax.tree.flatten(self.shared)
+        positions = self.of_shared(range(len(jax.tree.leaves(self))))
+        return self._replace(shared=jax.tree.unflatten(treedef, map(values.get, positions, leaves)))
+
 
 def _is_none(node: Any) -> bool:
     return node is None
@@ -55,7 +71,14 @@ def sort_outputs(
     examples, larger = batch_size_of(caller, batch), outputs
     if any(size % examples == 0 for leaf in jax.tree.leaves(outputs) for size in leaf.shape):
         doubled = jax.tree.map(lambda x: jnp.concatenate([x, x]), batch)
-        larger = jax.eval_shape(outputs_of, doubled)
+        try:
+            larger = jax.eval_shape(outputs_of, doubled)
+        except OTHER_SIZE as error:
+            raise ValueError(
+                f"{caller}: an output has an axis as long as the batch, and the function runs at "
+                "no other batch size that would show whether that axis counts examples. Take "
+                "sizes from the batch's shape, as in x.reshape(len(x), -1)."
+            ) from error
 
     def is_per_example(path: Any, leaf: jax.Array, other: Any) -> bool:
         grows = leaf.shape != jnp.shape(other)
@@ -78,8 +101,9 @@ def combine(
     stacked: PyTree,
     shares: jax.Array,
     axes: MeshAxes,
-    reductions: Sequence[str | None] = (),
+    reductions: Sequence[Reduction] = (),
     *,
+    term_shares: Mapping[str, jax.Array] | None = None,
     saturate: bool = True,
 ) -> PyTree:
     """Reduce leaves that have one entry for each part, here and over the mapped `axes`.
@@ -88,15 +112,20 @@ def combine(
         stacked: The parts' outputs, stacked along axis 0.
         shares: Each part's share of the whole batch's weight.
         axes: The mapped axes along which the other parts lie.
-        reductions: For each leaf, "sum", "max", "min", None for its dtype's default, or "total"
-            for a sum that is over all devices already.
+        reductions: For each leaf, if any has one.
+        term_shares: Each part's share of each term's weight.
         saturate: Whether to see to it that a sum of integers does not wrap round.
     """
     leaves, treedef = jax.tree.flatten(stacked)
     results, sums = {}, {}
+    equal = jnp.full_like(shares, 1 / (len(shares) * (jax.lax.axis_size(axes) if axes else 1)))
+    means: dict[Reduction, jax.Array] = {Mean(k): x for k, x in (term_shares or {}).items()}
+    means[Mean(None)] = equal
     for index, (leaf, how) in enumerate(itertools.zip_longest(leaves, reductions)):
-        share = shares.reshape(-1, *[1] * (leaf.ndim - 1))
-        if how in ("max", "min"):
+        share = means.get(how, shares).reshape(-1, *[1] * (leaf.ndim - 1))
+        if how == "first" or is_key(leaf):
+            results[index] = _first(leaf[0], axes)
+        elif how in ("max", "min"):
             own = leaf.astype(jnp.int32) if leaf.dtype == jnp.bool_ else leaf
             own = own.max(0) if how == "max" else own.min(0)
             across = jax.lax.pmax if how == "max" else jax.lax.pmin
@@ -114,6 +143,17 @@ def combine(
         if index not in results:
             results[index] = _exact(totals[index, "own"], totals.get((index, "rough")), leaf.dtype)
     return jax.tree.unflatten(treedef, [results[index] for index in range(len(leaves))])
+
+
+def _first(value: jax.Array, axes: MeshAxes) -> jax.Array:
+    """That of the first device."""
+    if not axes:
+        return value
+    if is_key(value):
+        data = _first(jax.random.key_data(value), axes)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+    own = jnp.where(jax.lax.axis_index(axes) == 0, value, jnp.zeros_like(value))
+    return jax.lax.psum(own, axes).astype(value.dtype)
 
 
 def _exact(total: jax.Array, rough: jax.Array | None, dtype: Any) -> jax.Array:

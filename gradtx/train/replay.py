@@ -54,7 +54,7 @@ def _gather_jvp(split: Split, primals: Any, tangents: Any) -> tuple[jax.Array, j
     return _gather(*primals, split), tangents[0]
 
 
-def _bind(eqn: Any, args: Sequence[Any], **changed: Any) -> list[Any]:
+def bind(eqn: Any, args: Sequence[Any], **changed: Any) -> list[Any]:
     result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changed))
     return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -72,12 +72,14 @@ class Replay:
         has_model_axes: Whether any weight stays split while it is used.
         guard_division: Whether a scalar divisor of 0 counts as 1, so that an empty mean is 0.
         fix_random_bits: Whether all random bits are the same, so that no shape changes a draw.
+        expose: Gives the trace further outputs. A list of those is returned beside the result.
     """
 
     data_axes: MeshAxes = ()
     has_model_axes: bool = False
     guard_division: bool = False
     fix_random_bits: bool = False
+    expose: Callable[[Any], Any] | None = None
     _in_remat: bool = False
 
     def __call__(
@@ -87,8 +89,10 @@ class Replay:
         traced, shapes = jax.make_jaxpr(
             function, axis_env=[(axis, 1) for axis in self.data_axes], return_shape=True
         )(*args)
+        count, traced = len(traced.out_avals), self.expose(traced) if self.expose else traced
         values, _ = self._run(traced, jax.tree.leaves(args), origins)
-        return jax.tree.unflatten(jax.tree.structure(shapes), values)
+        result = jax.tree.unflatten(jax.tree.structure(shapes), values[:count])
+        return (result, values[count:]) if self.expose else result
 
     def of_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """`loss_fn(params, batch, **keywords)`, replayed. Its other leaves need not be arrays."""
@@ -150,7 +154,7 @@ class Replay:
 
     def _bind(self, eqn: Any, args: Sequence[Any]) -> list[Any]:
         """Only this operation is mapped: around the whole loss, `vmap` would reach too much."""
-        run, axes = functools.partial(_bind, eqn, args), self._named(eqn)
+        run, axes = functools.partial(bind, eqn, args), self._named(eqn)
         for axis in axes:
             run = jax.vmap(run, axis_name=axis, axis_size=1)
         return [result[(0,) * len(axes)] for result in run()] if axes else run()
@@ -202,7 +206,7 @@ class Replay:
         new = jax.make_jaxpr(body)(*(var.aval for var in variables))
         if new.consts:
             return self._use(eqn, args, {}), [DATA] * len(eqn.outvars)
-        results = _bind(eqn, args, jaxpr=new if type(new) is type(old) else new.jaxpr)
+        results = bind(eqn, args, jaxpr=new if type(new) is type(old) else new.jaxpr)
         return results, [Weight() if name == "scan" and isinstance(o, Weight) else o for o in found]
 
 

@@ -101,21 +101,22 @@ def summed_in_a_while_loop(y):
         unrolled(jnp.maximum),
         lambda y: unrolled(jnp.minimum)(y.astype(int)),
         summed_in_a_while_loop,
-        lambda y: jnp.stack([y.max(), y.mean()]),
+        lambda y: jnp.sqrt(unrolled(jnp.add)(y**2) / len(y)),
+        lambda y: jnp.stack([value - y.mean() for value in y]),
     ],
-    ids=["sum", "max", "integer min", "while loop", "stack"],
+    ids=["sum", "max", "integer min", "while loop", "root", "centred"],
 )
-def test_a_sum_or_extreme_that_the_trace_hides_is_refused(output):
+def test_what_the_trace_hides_is_refused_unless_it_is_a_mean(output):
     def loss_fn(w, x):
         return jnp.mean(w * x), output(w * x)
 
     x = np.arange(16, dtype="f")
     dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), None, 2, has_aux=True)
-    with pytest.raises(ValueError, match="hides which"):
+    with pytest.raises(ValueError, match="loop over the examples"):
         dp.step(dp.init(2.0), x)
-    with pytest.raises(ValueError, match="hides which"):
+    with pytest.raises(ValueError, match=r"loop over the examples|value for each example"):
         dp.evaluate(dp.init(2.0), [x, x])
-    with pytest.raises(ValueError, match="Python loop"):
+    with pytest.raises(ValueError, match="no examples to try"):
         gradtx.value_and_grad(loss_fn, microbatches=2, has_aux=True)(2.0, x)
 
 
@@ -129,14 +130,30 @@ def test_a_mean_and_a_count_that_a_loop_hides_are_right():
     assert_close(dp.evaluate(dp.init(2.0), [x[:5], x[5:]])[1], (15, 13))
 
 
-def test_evaluate_needs_the_weights_of_a_masked_mean_and_keeps_a_weightless_batchs_counts():
+@pytest.mark.parametrize("weight_fn", [None, lambda x: jnp.sum(x > 2)], ids=["sizes", "weights"])
+def test_evaluate_of_a_masked_mean_keeps_a_weightless_batchs_counts(weight_fn):
     def measure(w, x):
-        return {"mean": jnp.mean(w * x, where=x > 2), "examples": jnp.sum(x >= 0)}
+        return {"mean": jnp.mean(w * x, where=x > 2), "examples": jnp.sum(x >= 0), "batches": 1}
 
     x = np.arange(8, dtype="f")
-    dp = gradtx.data_parallel(measure, gradtx.sgd(1.0))
-    assert dp.evaluate(dp.init(1.0), [x]) == {"mean": 5, "examples": 8}
-    with pytest.raises(ValueError, match="Give data_parallel a weight_fn"):
-        dp.evaluate(dp.init(1.0), [x[:4], x[4:]])
-    dp = gradtx.data_parallel(measure, gradtx.sgd(1.0), weight_fn=lambda x: jnp.sum(x > 2))
-    assert dp.evaluate(dp.init(1.0), [x[:2], x[2:4], x[4:]]) == {"mean": 5, "examples": 8}
+    dp = gradtx.data_parallel(measure, gradtx.sgd(1.0), weight_fn=weight_fn)
+    results = dp.evaluate(dp.init(1.0), [x[:2], x[2:4], x[4:]])
+    assert results == {"mean": 5, "examples": 8, "batches": 3}
+
+
+def test_a_random_key_and_a_constant_pass_through():
+    def loss_fn(w, x, step):
+        return jnp.mean(w * x), {"key": jax.random.key(3), "at": step}
+
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), None, 2, has_aux=True)
+    _, metrics = dp.step(dp.init(1.0), np.ones(16, "f"), loss_args={"step": 7})
+    assert metrics["key"] == jax.random.key(3)
+    assert metrics["at"] == 7
+
+
+def test_an_output_as_long_as_a_fixed_batch_is_refused():
+    def loss_fn(w, x):
+        return jnp.mean(w * x), x.reshape(4)
+
+    with pytest.raises(ValueError, match="runs at no other batch size"):
+        gradtx.value_and_grad(loss_fn, microbatches=2, has_aux=True)(1.0, np.ones(8, "f"))

@@ -1,7 +1,7 @@
 """What is known of a value in a traced loss."""
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -39,6 +39,7 @@ class Dependence(NamedTuple):
         divisors: For each count that it is a mean over, the leaves of the batch that give it.
         curved: How it is not linear in batch statistics. Returning to the examples clears this,
             as in BatchNorm.
+        derived: Whether it is any function of batch statistics but a linear one or their extreme.
         mixed: How one example's part in it depends on other examples.
         doubts: What only numbers can settle.
         owners: The example that each element belongs to.
@@ -58,6 +59,7 @@ class Dependence(NamedTuple):
     statistic: str | None = None
     divisors: frozenset[frozenset[int]] = frozenset()
     curved: str | None = None
+    derived: bool = False
     mixed: str | None = None
     doubts: frozenset[Doubt] = frozenset()
     owners: Owners = None
@@ -70,6 +72,20 @@ class Dependence(NamedTuple):
 
     def doubting(self, doubt: Doubt) -> "Dependence":
         return self._replace(doubts=self.doubts | {doubt})
+
+    def ties(self, settled: Collection[Doubt] = ()) -> str | None:
+        """How an array with an entry for each example depends on the rest of the batch."""
+        is_scaled = (
+            self.degree not in (0, None)
+            or self.divisors
+            or (self.degree is None and not self.doubts)
+        )
+        scaled = "is scaled by the batch's size, or by a count over it" if is_scaled else None
+        return self.mixed or cause_of(self.doubts.difference(settled)) or scaled
+
+
+def cause_of(doubts: Collection[Doubt]) -> str | None:
+    return first_of(doubt.value for doubt in Doubt if doubt in doubts)
 
 
 def first_of(values: Iterable[str | None]) -> str | None:

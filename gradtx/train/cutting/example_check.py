@@ -5,6 +5,7 @@ With `F` the weight times the loss, and `u` and `v` two sets of examples, a weig
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -12,15 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_key, is_low_precision, is_trainable, widen
+from gradtx.base.dtypes import widen
 from gradtx.base.numerics import weighted
 from gradtx.data import batch_size_of
-from gradtx.train.cutting.reading import OTHER_SIZE, Reading, read
+from gradtx.train.cutting.combining import combining
+from gradtx.train.cutting.output_check import misjudged, refuse_misjudged
+from gradtx.train.cutting.reading import read
 from gradtx.train.cutting.trace_check import SUM, can_be_tried, refuse
+from gradtx.train.cutting.trials import runs_on, steady, taken, tolerance_of
 from gradtx.train.objective import Inputs, Objective
-from gradtx.train.replay import Replay
 from gradtx.train.trained import trained_leaves, with_trained_leaves
-from gradtx.tree.programs import any_value, draws_random_numbers
+from gradtx.tree.programs import draws_random_numbers
 
 
 class Findings(NamedTuple):
@@ -30,13 +33,13 @@ class Findings(NamedTuple):
         by_place: The loss changes as they trade places.
         by_number: It changes with their number.
         is_sum: It doubles with their number.
-        misjudged: An auxiliary output would be combined wrongly.
+        misjudged: For each doubt about an auxiliary output, whether it would be combined wrongly.
     """
 
     by_place: jax.Array | None = None
     by_number: jax.Array | None = None
     is_sum: jax.Array | None = None
-    misjudged: jax.Array | None = None
+    misjudged: Mapping[str, jax.Array] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +52,7 @@ class _Trial:
         """`F` and the weight, for each row of indices and each term."""
 
         def of(examples: jax.Array) -> tuple[jax.Array, jax.Array]:
-            part = _taken(self.batch, examples)
+            part = taken(self.batch, examples)
             terms = self.objective(self.inputs, part)[0]
             weights = self.objective.weights(self.inputs, part)
             each = jnp.stack([weighted(terms[name], weights[name]) for name in weights])
@@ -57,19 +60,12 @@ class _Trial:
 
         return jax.lax.map(of, arrangements)
 
-    def runs_on(self, examples: np.ndarray) -> bool:
-        try:
-            jax.eval_shape(lambda: self.objective(self.inputs, _taken(self.batch, examples)))
-        except OTHER_SIZE:
-            return False
-        return True
-
 
 def try_examples(objective: Objective, size: int, inputs: Inputs, batch: PyTree) -> Findings:
     """Try the loss on two sets of `size` examples."""
     drawn = np.random.default_rng(0).permutation(batch_size_of(objective.caller, batch))
     sets = drawn[: 2 * size].reshape(2, size)
-    part = _taken(batch, sets.ravel())
+    part = taken(batch, sets.ravel())
     reading = read(objective, inputs, part)
     if not can_be_tried(inputs, reading):
         return Findings()
@@ -78,25 +74,20 @@ def try_examples(objective: Objective, size: int, inputs: Inputs, batch: PyTree)
     trial = _Trial(objective, inputs._replace(params=_disturbed(inputs.params)), batch)
     traced = jax.make_jaxpr(lambda: trial.totals(sets.reshape(1, -1)))()
 
-    def tolerance(least_bits: int) -> float:
-        def is_coarse(x: jax.Array) -> bool:
-            return not is_key(x) and is_low_precision(x) and 8 * x.dtype.itemsize < least_bits
-
-        return 2e-2 if any_value(traced, is_coarse) else 1e-4
-
     # At one size, an example's own rounding to 16 bits is the same everywhere, and cancels.
     cancels = reading.terms and not any(x.degree is None or x.rounded for x in reading.terms)
     is_random = draws_random_numbers(traced)
-    by_place = _changes_by_place(trial, sets, is_random, tolerance(16 if cancels else 32))
-    steady = objective.with_loss(Replay(fix_random_bits=True).of_loss(objective.loss_fn))
-    findings = Findings(by_place, misjudged=misjudged(steady, inputs, part, reading))
-    if not (reading.doubts and trial.runs_on(sets[0])):
+    by_place = _changes_by_place(
+        trial, sets, is_random, tolerance_of(traced, 16 if cancels else 32)
+    )
+    findings = Findings(by_place, misjudged=misjudged(objective, inputs, part, combining(reading)))
+    if not (reading.doubts and runs_on(objective, inputs, taken(batch, sets[0]))):
         return findings
-    trial = dataclasses.replace(trial, objective=steady)
+    trial = dataclasses.replace(trial, objective=steady(objective))
     # As devices cut a batch, and as microbatches do.
     whole, weights = trial.totals(np.array([sets.ravel(), sets.T.ravel()]))
     halves = trial.totals(sets)[0].sum(0, keepdims=True)
-    slack = _slack(whole, weights, tolerance(32))
+    slack = _slack(whole, weights, tolerance_of(traced, 32))
     by_number, is_sum = jnp.abs(whole - halves) > slack, jnp.abs(whole - 2 * halves) < slack
     return findings._replace(by_number=by_number.any(), is_sum=is_sum.any())
 
@@ -135,42 +126,6 @@ def _disturbed(params: PyTree) -> PyTree:
     return with_trained_leaves(params, list(map(disturb, trained_leaves(params))))
 
 
-def misjudged(
-    objective: Objective, inputs: Inputs, part: PyTree, reading: Reading
-) -> jax.Array | None:
-    """Whether an output that the trace hides is a sum or an extreme, against its dtype's rule."""
-    size = batch_size_of(objective.caller, part) // 2
-    sets = np.arange(2 * size).reshape(size, 2).T
-    if not (any(reading.hidden) and size and _Trial(objective, inputs, part).runs_on(sets[0])):
-        return None
-
-    def outputs(examples: np.ndarray | jax.Array) -> list[jax.Array]:
-        return list(map(jnp.asarray, jax.tree.leaves(objective(inputs, _taken(part, examples))[2])))
-
-    each = zip(outputs(sets.T.ravel()), jax.lax.map(outputs, sets), reading.hidden, strict=True)
-    shared = [
-        (whole, *two) for whole, two, hidden in each if hidden and whole.shape == two.shape[1:]
-    ]
-    return jnp.array([_is_misjudged(*values).any() for values in shared], bool).any()
-
-
-def _is_misjudged(whole: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    if not is_trainable(whole):
-        return (whole != a + b) & (a != b) & ((whole == a) | (whole == b))
-    rounding = 8 * jnp.finfo(whole.dtype).eps * jnp.abs(whole)
-    low, high = jnp.minimum(a, b), jnp.maximum(a, b)
-
-    def is_near(value: jax.Array) -> jax.Array:
-        return jnp.abs(whole - value) <= rounding
-
-    is_sum = is_near(a + b) & ~is_near(jnp.clip(whole, low, high))
-    return is_sum | ((is_near(low) | is_near(high)) & (high - low > 64 * rounding))
-
-
-def _taken(batch: PyTree, examples: np.ndarray | jax.Array) -> PyTree:
-    return jax.tree.map(lambda x: x[examples], batch)
-
-
 def refuse_findings(objective: Objective, findings: Findings) -> None:
     if findings.by_number and findings.is_sum:
         refuse(objective, SUM)
@@ -178,13 +133,4 @@ def refuse_findings(objective: Objective, findings: Findings) -> None:
         refuse(objective, "changes when examples trade places between parts")
     if findings.by_number:
         refuse(objective, "changes with the number of examples")
-    if findings.misjudged:
-        refuse_outputs(objective.caller)
-
-
-def refuse_outputs(caller: str) -> None:
-    raise ValueError(
-        f"{caller}: an output is a sum, a maximum or a minimum over the examples, but a Python "
-        "loop, a while loop or a stack of unlike values hides which, so the parts' values cannot "
-        "be combined. Loop with lax.scan, lax.map or vmap, and return each value by itself."
-    )
+    refuse_misjudged(objective.caller, findings.misjudged, "loss_per_microbatch")

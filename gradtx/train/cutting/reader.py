@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from gradtx.train.cutting.dependence import (
     inherited,
     is_float,
 )
+from gradtx.train.cutting.linearity import is_derived
 from gradtx.train.cutting.mixing import constant, numbers_places, with_mixing, without_indices
 from gradtx.train.cutting.statistics import EXTREME, branched, result_of
 from gradtx.tree.programs import accumulation, carried_inputs, traced_shape
@@ -47,9 +48,14 @@ class Reader:
     in_loop: bool = False
 
     def outputs(self, small: Any, large: Any, inputs: Sequence[Dependence]) -> list[Dependence]:
+        return list(map(self.values(small, large, inputs), small.outvars, large.outvars))
+
+    def values(
+        self, small: Any, large: Any, inputs: Sequence[Dependence]
+    ) -> Callable[[Any, Any], Dependence]:
+        """What is known of each variable, given it and its twin."""
         if _outline(small) != _outline(large):
-            unknown = inherited(inputs)._replace(degree=None).doubting(Doubt.UNROLLED)
-            return [unknown] * len(small.outvars)
+            return lambda *_: inherited(inputs)._replace(degree=None).doubting(Doubt.UNROLLED)
         known = dict(zip(small.invars, inputs, strict=True))
         devices = jax.lax.axis_size(self.axes) if self.axes else None
         constants = getattr(small, "consts", ())
@@ -67,7 +73,7 @@ class Reader:
             given = list(map(read, eqn.invars, twin.invars))
             step = self._call if bodies_of(eqn) else self._operation
             known |= zip(eqn.outvars, step(eqn, twin, given), strict=True)
-        return list(map(read, small.outvars, large.outvars))
+        return read
 
     def _operation(self, eqn: Any, twin: Any, given: list[Dependence]) -> list[Dependence]:
         eqn = _without_vmap(eqn)
@@ -86,6 +92,7 @@ class Reader:
             growth = _growth(out, twin.outvars[index])
             is_indexed = name == "dynamic_slice" and grown[0]
             value = given[0] if is_indexed else result_of(eqn, given, grown, out, growth > 1)
+            value = value._replace(derived=is_derived(eqn, given, value, growth > 1, self.in_loop))
             value = with_mixing(eqn, given, index, value, growth, self.n)
             # In a loop, `x[i]` stands for every round's.
             is_pick = is_indexed and not self.in_loop and owners.is_anonymous(value.owners, self.n)
@@ -228,6 +235,7 @@ def _either(choices: Sequence[Dependence], index: Dependence) -> Dependence:
         statistic=statistics.pop() if len(statistics) == 1 else "other",
         divisors=frozenset().union(*(each.divisors for each in choices)),
         curved=first_of(each.curved for each in (*choices, index)),
+        derived=bool(index.statistic) or any(each.derived for each in choices),
         owners=varying[0].owners,
     )
     return branched(value, index)

@@ -1,6 +1,7 @@
 """Tracing a loss at two batch sizes, and what that says of its terms and other outputs."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,47 +11,33 @@ from gradtx.base import PyTree, checks
 from gradtx.data import batch_size_of
 from gradtx.train.cutting.dependence import Dependence, Doubt
 from gradtx.train.cutting.reader import Reader
-from gradtx.train.objective import Inputs, Objective, Terms
+from gradtx.train.objective import OTHER_SIZE, Inputs, Objective, Terms
 from gradtx.train.trained import trained_leaves, with_trained_leaves
 from gradtx.tree.shards import MeshAxes
-
-# What a loss raises on a batch of a size that it was not written for.
-OTHER_SIZE = (TypeError, ValueError, AssertionError)
 
 
 class Reading(NamedTuple):
     """The dependences of a loss's terms and of its auxiliary outputs.
 
     There are none for a loss that runs at only one batch size, and so has no other value.
+
+    Attributes:
+        paths: Those of the outputs.
+        counts: For each term's weight, the leaves of the batch that it depends on.
+        traces: The two that were read. The auxiliary outputs come last in them.
+        values_of: `Reader.values`, for these traces in another form.
     """
 
-    terms: list[Dependence]
-    outputs: list[Dependence]
+    terms: Sequence[Dependence] = ()
+    outputs: Sequence[Dependence] = ()
+    paths: Sequence[Any] = ()
+    counts: Mapping[str, frozenset[int]] = {}
+    traces: Sequence[Any] = ()
+    values_of: Any = None
 
     @property
     def doubts(self) -> set[Doubt]:
         return {doubt for term in self.terms for doubt in term.doubts}
-
-    @property
-    def reductions(self) -> list[str | None]:
-        """How each auxiliary output's parts combine, unless in the way of its dtype."""
-        return list(map(_reduction, self.outputs))
-
-    @property
-    def hidden(self) -> list[bool]:
-        """For each auxiliary output, whether a loop or a stack hides how its parts combine."""
-        hiding = {Doubt.UNROLLED, Doubt.CARRIED, Doubt.STACKED}
-        return [each.degree is None and bool(each.doubts & hiding) for each in self.outputs]
-
-
-def _reduction(output: Dependence) -> str | None:
-    if output.shared and not output.data:  # it is the same on every device
-        return "max"
-    if output.statistic in ("max", "min"):
-        return output.statistic
-    if output.degree != 1:
-        return None
-    return "total" if output.is_total else "sum"
 
 
 def read(objective: Objective, inputs: Inputs, part: PyTree, axes: MeshAxes = ()) -> Reading:
@@ -60,8 +47,7 @@ def read(objective: Objective, inputs: Inputs, part: PyTree, axes: MeshAxes = ()
     def outputs(trained: list[jax.Array], batch: PyTree) -> tuple[Terms, PyTree, PyTree]:
         own = inputs._replace(params=with_trained_leaves(inputs.params, trained))
         terms, _, aux = objective(own, batch)
-        weights: dict[str, Any] = objective.weights(own, batch)
-        return terms, {name: weights.get(name, 1) for name in terms}, aux
+        return terms, objective.weights(own, batch), aux
 
     @functools.cache
     def traced(n: int) -> Any:
@@ -72,22 +58,30 @@ def read(objective: Objective, inputs: Inputs, part: PyTree, axes: MeshAxes = ()
             return None
 
     def at(n: int) -> Reading:
-        (small, (terms, *_)), (large, _) = traced(n), traced(2 * n)
+        (small, shapes), (large, _) = traced(n), traced(2 * n)
         places = np.arange(n, dtype=np.int32)
         given = [Dependence(trained=True, smooth=True)] * len(trained) + [
             Dependence(frozenset([i]), owners=places.reshape(n, *[1] * (leaf.ndim - 1)))
             for i, leaf in enumerate(leaves)
         ]
-        found = Reader(n, axes, objective.microbatches).outputs(small, large, given)
-        count = len(terms)
-        return Reading(list(map(_as_term, found[:count], found[count:])), found[2 * count :])
+        reader = Reader(n, axes, objective.microbatches)
+        found = iter(reader.outputs(small, large, given))
+        terms, weights = ({name: next(found) for name in names} for names in shapes[:2])
+        return Reading(
+            [_as_term(term, weights.get(name, Dependence())) for name, term in terms.items()],
+            list(found),
+            [path for path, _ in jax.tree.leaves_with_path(shapes[2])],
+            {name: weight.data for name, weight in weights.items()},
+            (small, large),
+            functools.partial(reader.values, inputs=given),
+        )
 
     examples = batch_size_of(objective.caller, part)
     size = max(examples, 2)  # an axis of size 1 is traced otherwise than a longer one
     if not (traced(size) and traced(2 * size)):
         constants = traced(examples)[0].consts if traced(examples) else ()
         is_outside = any(checks.is_traced(x) and x.shape[:1] == (examples,) for x in constants)
-        return Reading([Dependence(degree=None).doubting(Doubt.OUTSIDE)] if is_outside else [], [])
+        return Reading([Dependence(degree=None).doubting(Doubt.OUTSIDE)] if is_outside else [])
     reading = at(size)
     for factor in (2, 4, 16, 64, 256, 1024):
         doubts = {doubt for each in (*reading.terms, *reading.outputs) for doubt in each.doubts}

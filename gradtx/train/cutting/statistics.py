@@ -15,7 +15,7 @@ from gradtx.train.cutting.dependence import Dependence, Doubt, first_of, inherit
 MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "tile"}
 MOVES |= {"concatenate", "stack", "select_n", "convert_element_type", "reduce_precision", "copy"}
 MOVES |= {"stop_gradient", "name", "sharding_constraint", "reshard", "stage", "real"}
-_LINEAR = MOVES | {"add", "add_any", "sub", "neg", "mul", "div", "pad", "rev", "cumsum", "gather"}
+LINEAR = MOVES | {"add", "add_any", "sub", "neg", "mul", "div", "pad", "rev", "cumsum", "gather"}
 _SUMS = {"reduce_sum", "dot_general", "scatter-add"}
 _EXTREMES = dict.fromkeys(("max", "reduce_max", "pmax", "reduce_or", "or", "scatter-max"), "max")
 _EXTREMES |= dict.fromkeys(("min", "reduce_min", "pmin", "reduce_and", "and", "scatter-min"), "min")
@@ -119,7 +119,7 @@ def _of_statistics(eqn: Any, given: Sequence[Dependence], value: Dependence) -> 
     statistics = {each.statistic for each in given if each.statistic}
     if not statistics:
         return value
-    is_known = any(name in names for names in (_LINEAR, _SUMS, _CURVED, _CUT_OFF))
+    is_known = any(name in names for names in (LINEAR, _SUMS, _CURVED, _CUT_OFF))
     if not is_known and value.smooth and not name.startswith(("dynamic_", "psum", "all_")):
         value = value._replace(degree=None)
     is_sum = statistics == {"sum"} and name not in _CURVED

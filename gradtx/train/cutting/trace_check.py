@@ -1,10 +1,11 @@
 """Refusing a loss whose trace does not show that the mean over a batch's parts is its value."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NoReturn
 
 from gradtx.base import PyTree
-from gradtx.train.cutting.dependence import Dependence, Doubt, first_of
+from gradtx.train.cutting.combining import Combining
+from gradtx.train.cutting.dependence import Dependence, Doubt, cause_of, first_of
 from gradtx.train.cutting.reading import Reading, read
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.trained import trained_leaves
@@ -23,24 +24,32 @@ def refuse(objective: Objective, cause: str) -> NoReturn:
     )
 
 
+def refuse_output(caller: str, cause: str, option: str) -> NoReturn:
+    raise ValueError(
+        f"{caller}: {cause}. So its value for the whole batch cannot be had from the parts that it "
+        "is computed in. Build it from sums, means, maxima and minima over the examples, and apply "
+        "any other function to those outside all loops and remats. A variance is "
+        f"mean(x ** 2) - mean(x) ** 2. If you want the mean over the parts, pass {option}=True."
+    )
+
+
 def can_be_tried(inputs: Inputs, reading: Reading) -> bool:
     """BatchNorm, whose statistics are a float model state, is meant to mix the examples."""
     is_apart = reading.terms and not any(x.normalised or x.degree is None for x in reading.terms)
     return bool(is_apart or not trained_leaves(inputs.model_state))
 
 
-def check(objective: Objective, inputs: Inputs, reading: Reading) -> None:
+def check(objective: Objective, inputs: Inputs, reading: Reading, combining: Combining) -> None:
     """Refuse what is no weighted mean, and what is in doubt unless examples will settle it."""
     for term in reading.terms:
         if cause := _fault(term, objective.weight_fn is not None):
             refuse(objective, cause)
+    if combining.refusal:
+        refuse_output(objective.caller, combining.refusal, "loss_per_microbatch")
     if objective.tries_examples and can_be_tried(inputs, reading):
         return
-    if cause := _cause(reading.doubts - ({Doubt.FED_BACK} if objective.may_normalise else set())):
-        cause = f"the loss {cause}"
-    elif any(reading.hidden):
-        cause = "a Python loop, a while loop or a stack hides how an auxiliary output combines"
-    else:
+    cause = cause_of(reading.doubts - ({Doubt.FED_BACK} if objective.may_normalise else set()))
+    if not (cause := f"the loss {cause}" if cause else first_of(combining.doubts)):
         return
     raise ValueError(
         f"{objective.caller}: {_CUT} {cause}. So the mean over the parts may not be the whole "
@@ -63,13 +72,7 @@ def _fault(term: Dependence, has_weights: bool) -> str | None:
     return None
 
 
-def _cause(doubts: Collection[Doubt]) -> str | None:
-    return first_of(doubt.value for doubt in Doubt if doubt in doubts)
-
-
 def mixing_in(function: Callable[..., PyTree], params: PyTree, part: PyTree) -> str | None:
     """How the trace of `function(params, part)` lets an example's outputs depend on others."""
-    _, outputs = read(Objective.of_outputs("microbatched", function), Inputs(params), part)
-    cause = first_of(each.mixed or _cause(each.doubts) for each in outputs)
-    is_scaled = any(each.degree != 0 or each.divisors for each in outputs)
-    return cause or ("is scaled by the batch's size, or by a count over it" if is_scaled else None)
+    reading = read(Objective.of_outputs("microbatched", function), Inputs(params), part)
+    return first_of(each.ties() for each in reading.outputs)

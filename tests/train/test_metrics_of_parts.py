@@ -1,0 +1,182 @@
+"""A metric of a cut batch, or of several batches, is that of all their examples, or is refused."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradtx
+from tests.trees import assert_close
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+RNG = np.random.default_rng(0)
+PARAMS = {"w": RNG.normal(size=(8, 3)).astype("f")}
+BATCH = {
+    "x": RNG.normal(size=(16, 5, 8)).astype("f"),
+    "y": np.where(
+        RNG.random((16, 5)) < np.linspace(0, 1, 16)[:, None], RNG.integers(0, 3, (16, 5)), -1
+    ),
+}
+
+
+def tokens(batch):
+    return jnp.sum(batch["y"] >= 0)
+
+
+def with_metrics(metrics):
+    def loss_fn(params, batch):
+        logits, y = batch["x"] @ params["w"], batch["y"]
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, y.clip(0))
+        loss = jnp.mean(losses, where=y >= 0)
+        return loss, metrics(params, logits, y, loss)
+
+    return loss_fn
+
+
+def usual(params, logits, y, loss):
+    chosen, mask = logits.argmax(-1), y >= 0
+    confusion = jnp.zeros((3, 3), int).at[y.clip(0), chosen].add(mask.astype(int))
+    hits, mean = jnp.diag(confusion), logits.mean()
+    return {
+        "perplexity": jnp.exp(loss),
+        "penalised": jnp.exp(loss + 0.1 * jnp.sum(params["w"] ** 2)),
+        "accuracy": jnp.sum((chosen == y) & mask) / jnp.maximum(mask.sum(), 1),
+        "recall of one class": jnp.mean(chosen == 1, where=y == 1),
+        "f1": jnp.mean(2 * hits / (confusion.sum(0) + confusion.sum(1))),
+        "smoothed": confusion + 1,
+        "length": mask.sum(1).mean(),
+        "distinct": jnp.sum(jnp.bincount(y.ravel() + 1, length=8) > 0),
+        "rms": jnp.sqrt(jnp.mean(logits**2)),
+        "norm": jnp.linalg.norm(logits.ravel()),
+        "variance": jnp.mean(logits**2) - mean**2,
+        "range": jnp.ptp(logits),
+        "entropy": jax.scipy.special.entr(jax.nn.softmax(logits).mean((0, 1))).sum(),
+        "stacked": jnp.stack([logits.max(), mean, logits.sum()]),
+        "guarded": jax.lax.cond(mask.any(), jax.nn.softplus, jnp.zeros_like, mean),
+        "finite": jnp.isfinite(loss),
+        "log of the size": jnp.log(len(y)),
+        "in a remat": jax.checkpoint(lambda x: jnp.mean(x[..., 0], where=mask))(logits),
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"microbatches": 2}, {"microbatches": 2, "shard": "params"}, {"noise_scale": True}],
+    ids=str,
+)
+def test_a_step_gives_the_whole_batchs_metrics(options):
+    loss_fn = with_metrics(usual)
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), weight_fn=tokens, has_aux=True, **options)
+    state, metrics = dp.step(dp.init(PARAMS), BATCH)
+    (_, expected), grads = jax.value_and_grad(loss_fn, has_aux=True)(PARAMS, BATCH)
+    assert_close({name: metrics[name] for name in expected}, expected)
+    assert_close(state.params["w"], PARAMS["w"] - grads["w"])
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_value_and_grad_gives_the_whole_batchs_metrics(check_vma):
+    loss_fn = with_metrics(lambda *given: usual(*given) | {"logits": given[1]})
+    mesh, data = jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data")
+    expected = loss_fn(PARAMS, BATCH)[1]
+    specs = dict.fromkeys(expected, jax.P()) | {"logits": data}
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), data), out_specs=specs, check_vma=check_vma)
+    def metrics(params, batch):
+        return gradtx.value_and_grad(loss_fn, "data", 2, tokens, has_aux=True)(params, batch)[0][1]
+
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(metrics)(PARAMS, jax.device_put(BATCH, data)), expected)
+
+
+def in_batches(*ends):
+    return [
+        jax.tree.map(lambda x, a=a, b=b: x[a:b], BATCH)
+        for a, b in zip((0, *ends), (*ends, None), strict=True)
+    ]
+
+
+def test_evaluate_gives_the_metrics_of_all_batches():
+    loss_fn = with_metrics(usual)
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), weight_fn=tokens, has_aux=True)
+    assert_close(dp.evaluate(dp.init(PARAMS), in_batches(1, 9)), loss_fn(PARAMS, BATCH))
+
+
+def test_evaluate_takes_batches_that_are_padded_to_different_lengths():
+    loss_fn = with_metrics(lambda _, __, y, loss: (jnp.exp(loss), jnp.sum(y >= 0, 1).mean()))
+    first, second = in_batches(8)
+    longer = {
+        "x": np.pad(second["x"], [(0, 0), (0, 3), (0, 0)]),
+        "y": np.pad(second["y"], [(0, 0), (0, 3)], constant_values=-1),
+    }
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), weight_fn=tokens, has_aux=True)
+    assert_close(dp.evaluate(dp.init(PARAMS), [first, longer]), loss_fn(PARAMS, BATCH))
+
+
+def test_sums_over_all_batches_may_outgrow_float16_but_not_int32():
+    dp = gradtx.data_parallel(lambda w, x: w, gradtx.sgd(1.0))
+    state = dp.init(1.0)
+    root = dp.evaluate(state, [np.full(8, 5000, np.float16)] * 4, lambda _, x: jnp.sqrt(x.sum()))
+    assert_close(root, 400)
+    with pytest.raises(OverflowError, match="Count in floats"):
+        dp.evaluate(state, [np.full(8, 2**27, np.int32)] * 4, lambda _, x: x.sum() // 2)
+
+
+@pytest.mark.parametrize(
+    ("metric", "cause"),
+    [
+        (jnp.std, "as jnp.std does"),
+        (jnp.median, "ranks the examples"),
+        (lambda x: x[0], "is no sum|by their place"),
+        (lambda x: jax.lax.map(lambda y: jnp.sqrt(jnp.mean(y**2)), x.T), "is no sum"),
+        (jax.checkpoint(lambda x: jnp.mean(x, where=x > 0)), "is no sum|divides by a count"),
+    ],
+    ids=["std", "median", "first", "in a loop", "another count"],
+)
+def test_a_metric_that_no_parts_give_is_refused_unless_it_is_meant_for_each(metric, cause):
+    def loss_fn(w, x):
+        return jnp.mean(w * x), {"m": metric(w * x)}
+
+    x = RNG.normal(size=(32, 5)).astype("f") + 1
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), None, 2, has_aux=True)
+    with pytest.raises(ValueError, match=rf"output\['m'\] .*({cause}).*loss_per_microbatch"):
+        dp.step(dp.init(2.0), x)
+    state, parts = dp.init(2.0), [x[::2], x[1::2]]
+    with pytest.raises(ValueError, match=f"({cause}).*per_batch"):
+        dp.evaluate(state, parts)
+    assert_close(dp.evaluate(state, [x])[1]["m"], metric(2 * x))
+
+    mean = (metric(2 * parts[0]) + metric(2 * parts[1])) / 2
+    assert_close(dp.evaluate(state, parts, per_batch=True)[1]["m"], mean)
+    each = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True, loss_per_microbatch=True)
+    assert_close(each(2.0, x)[0][1]["m"], mean)
+
+
+def test_a_contrastive_loss_is_evaluated_on_each_batch():
+    def loss_fn(params, batch):
+        z = batch["x"][:, 0] @ params["w"]
+        return -jnp.mean(jnp.diag(jax.nn.log_softmax(z @ z.T)))
+
+    dp, batches = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0)), in_batches(8)
+    expected = np.mean([loss_fn(PARAMS, batch) for batch in batches])
+    assert_close(dp.evaluate(dp.init(PARAMS), batches), expected)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_batch_norm_keeps_each_parts_statistics_beside_an_exact_metric(fast):
+    model = nn.Sequential([nn.BatchNorm(False, use_fast_variance=fast), nn.Dense(2)])
+    x = BATCH["x"][:, 0]
+    variables = model.init(jax.random.key(0), x)
+
+    def loss_fn(params, x):
+        y, new = model.apply(variables | {"params": params}, x, mutable=["batch_stats"])
+        return jnp.mean(y**4), (new, jnp.sqrt(jnp.mean(y**4)))
+
+    (loss, (new, root)), _ = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True)(
+        variables["params"], x
+    )
+    each = [loss_fn(variables["params"], part)[1][0] for part in (x[::2], x[1::2])]
+    assert_close(new, jax.tree.map(lambda a, b: (a + b) / 2, *each))
+    assert_close(root, np.sqrt(loss))
