@@ -99,6 +99,13 @@ def own_loop(workload: models.Workload, mesh: Mesh) -> Loop:
     )
 
 
+def compared(ours: Loop, theirs: Loop) -> list[str]:
+    """Our time in milliseconds, and theirs over ours."""
+    times = interleaved({"ours": ours, "theirs": theirs}, ROUNDS)
+    ratio = ratio_text(summary(times["theirs"] / times["ours"]))
+    return [f"{1000 * summary(times['ours'])[1]:.3g}", ratio]
+
+
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
     mesh = Mesh(np.array(jax.devices()[:4]), ("data",))
@@ -113,17 +120,7 @@ def main() -> None:
         workload = workloads[name]
         ours, theirs = (make(workload, mesh, shard, microbatches) for make in (by_gradtx, by_hand))
         check_same_change(workload.params, {"gradtx": ours().params, "by hand": theirs()[0]}, 1e-2)
-        times = interleaved({"ours": ours, "theirs": theirs}, ROUNDS)
-        ratio = ratio_text(summary(times["theirs"] / times["ours"]))
-        rows.append(
-            [
-                name,
-                f'"{shard}"',
-                str(microbatches),
-                f"{1000 * summary(times['ours'])[1]:.3g}",
-                ratio,
-            ]
-        )
+        rows.append([name, f'"{shard}"', str(microbatches), *compared(ours, theirs)])
     print(f"Measured on {machine('flax')}, as {mesh.size} devices, in {ROUNDS} rounds.\n")
     print(table(["Model", "`shard`", "Microbatches", "`dp.step`, ms", "By hand ÷ `dp.step`"], rows))
     rows = []
@@ -132,9 +129,7 @@ def main() -> None:
         check_same_change(
             workloads[name].params, {"gradtx": ours()[0], "by hand": theirs()[0]}, 1e-2
         )
-        times = interleaved({"ours": ours, "theirs": theirs}, ROUNDS)
-        ratio = ratio_text(summary(times["theirs"] / times["ours"]))
-        rows.append([name, f"{1000 * summary(times['ours'])[1]:.3g}", ratio])
+        rows.append([name, *compared(ours, theirs)])
     print(table(["Model", "Own loop with `shard_optimizer`, ms", "By hand ÷ that"], rows))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradtx.base import PyTree
+from gradtx.base.dtypes import as_float
 from gradtx.data import batch_size_of
 from gradtx.train.cutting.combining import Combining, combining, combining_by_part
 from gradtx.train.cutting.formula import Formula
@@ -59,11 +60,10 @@ class _Total:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Measured:
-    """One batch's results, then its formula's statistics, and the weight of each."""
+    """One batch's results, then its formula's statistics, and their weights and last its own."""
 
     values: list[jax.Array]
-    weights: list[jax.Array]
-    weight: jax.Array
+    weights: jax.Array
     structure: Any = dataclasses.field(metadata={"static": True})
     plan: Combining = dataclasses.field(metadata={"static": True})
 
@@ -95,12 +95,12 @@ class Evaluation:
             first = first or measured
             if following or measured is not first:
                 _check_combines(first.plan, measured.plan)
-                if any(measured.plan.doubts) and not is_tried:
+                if any(measured.plan.trials) and not is_tried:
                     found = self._try(inputs, batch)
                     refuse_misjudged(_CALLER, found, "per_batch")
                     is_tried = bool(found)
             own = jax.device_get(measured)
-            weight += own.weight
+            weight += own.weights[-1]
             for index, how in enumerate(first.plan.reductions or [None] * len(own.values)):
                 # An integer that no example changes, such as a 1, counts the batches.
                 how = "sum" if how == "first" and index < first.structure.num_leaves else how
@@ -164,11 +164,10 @@ class Evaluation:
             named = terms.get(getattr(path[-1], "key", "") if path else "", total(terms))
             return means[how] if isinstance(how, Mean) else named
 
-        paths = [path for path, _ in leaves]
+        pairs = itertools.zip_longest((path for path, _ in leaves), plan.reductions)
         return _Measured(
             [leaf for _, leaf in leaves],
-            list(itertools.starmap(weight_of, itertools.zip_longest(paths, plan.reductions))),
-            total(terms),
+            as_float([*itertools.starmap(weight_of, pairs), total(terms)]),
             jax.tree.structure(results[0] if plan.formula else results),
             plan,
         )

@@ -50,8 +50,8 @@ def value_and_grad(
             only axis, on an Auto mesh.
         microbatches: Into how many parts each device cuts its examples.
         weight_fn: What the loss is a mean over, as in `data_parallel`.
-        has_aux: Whether `loss_fn` returns `(loss, aux)`. The parts' sums, extremes and per-example
-            arrays in `aux` become those of the whole batch, and its other floats are averaged.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is that of the whole batch. It may
+            hold per-example arrays, and sums, means and extremes and functions of those.
         span_devices: Under plain `jit`, as in `data_parallel`.
         loss_per_microbatch: Whether you mean the mean of the parts' losses. Otherwise a loss that
             is cut into parts is refused unless its trace shows that it is a weighted mean.

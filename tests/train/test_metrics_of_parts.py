@@ -154,6 +154,18 @@ def test_a_metric_that_no_parts_give_is_refused_unless_it_is_meant_for_each(metr
     assert_close(each(2.0, x)[0][1]["m"], mean)
 
 
+def test_examples_show_that_a_hidden_count_is_not_the_weight():
+    def recall(_, logits, y, loss):
+        return jax.checkpoint(lambda x: jnp.mean(x[..., 0], where=y >= 1))(logits)
+
+    options = {"weight_fn": tokens, "has_aux": True}
+    dp = gradtx.data_parallel(with_metrics(recall), gradtx.sgd(1.0), None, 2, **options)
+    with pytest.raises(ValueError, match="a count that weight_fn does not return"):
+        dp.step(dp.init(PARAMS), BATCH)
+    with pytest.raises(ValueError, match="a count that weight_fn does not return"):
+        dp.evaluate(dp.init(PARAMS), in_batches(12))
+
+
 def test_a_contrastive_loss_is_evaluated_on_each_batch():
     def loss_fn(params, batch):
         z = batch["x"][:, 0] @ params["w"]

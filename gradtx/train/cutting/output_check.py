@@ -30,7 +30,7 @@ def misjudged(
 ) -> dict[str, jax.Array]:
     """For each doubt, whether the examples bear it out."""
     size = batch_size_of(objective.caller, part) // 2
-    if not (any(plan.doubts) and size):
+    if not (any(plan.trials) and size):
         return {}
     objective = steady(plan.exposing(objective))
     u, v = np.arange(2 * size).reshape(size, 2).T
@@ -65,10 +65,10 @@ def misjudged(
         if half is None:
             return differ
         twice = combined(index, jnp.stack([half, half]), [0, 0])
-        return differ | (_differ(twice, each[0], _ACROSS_SIZES) & (weights_of_u > 0))
+        return differ | (_differ(twice, each[0], _ACROSS_SIZES) & (total(weights)[0] > 0))
 
-    weights_of_u, found = total(weights)[0], dict[str, jax.Array]()
-    for index, doubt in enumerate(plan.doubts):
+    found: dict[str, jax.Array] = {}
+    for index, doubt in enumerate(plan.trials):
         if doubt and not is_key(values[index]):
             found[doubt] = is_wrong(index) | found.get(doubt, False)
     return found

@@ -1,0 +1,97 @@
+"""Whether the parts of one traced value combine as it stands, and how."""
+
+from typing import Any, NamedTuple
+
+from gradtx.base.dtypes import is_trainable
+from gradtx.train.cutting.dependence import Dependence, Doubt, cause_of
+from gradtx.train.cutting.reading import Reading
+from gradtx.train.outputs import Mean, Reduction
+from gradtx.tree.programs import traced_shape
+
+_HIDING = {Doubt.UNROLLED, Doubt.CARRIED}
+_BY_COUNT = "divides by a count that weight_fn does not return"
+_OTHER = "is no sum, mean, maximum or minimum"
+
+
+def reduction_of(value: Dependence) -> Reduction:
+    if value.shared and not value.data:  # it is the same on every device
+        return "max"
+    if value.statistic in ("max", "min"):
+        return value.statistic
+    if value.degree != 1:
+        return None
+    return "total" if value.is_total else "sum"
+
+
+class Verdict(NamedTuple):
+    """How a value's parts combine as it stands, or the `cause` why they do not.
+
+    Attributes:
+        doubt: Why only examples can show that the reduction is right.
+        wants_formula: Whether to compute it from the values that it is made of, where possible.
+        assumed: What would make the reduction wrong, though no trace could show it.
+    """
+
+    reduction: Reduction = None
+    doubt: str | None = None
+    wants_formula: bool = False
+    cause: str | None = None
+    assumed: str | None = None
+
+
+class Judge:
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        # What is in doubt in the loss too is settled there. An MoE's capacity is a part's own.
+        self._settled = reading.doubts | {Doubt.COUNTED}
+        self.has_batch_norm = any(term.normalised for term in reading.terms)
+
+    def of_output(self, position: int) -> Verdict:
+        value, from_end = self.reading.outputs[position], position - len(self.reading.outputs)
+        small, large = (trace.outvars[from_end] for trace in self.reading.traces)
+        if traced_shape(small) == traced_shape(large):
+            return self.of_value(value, small, position)
+        if value.gathered:
+            return Verdict()
+        doubt = cause_of(value.doubts - (self._settled - _HIDING))
+        return Verdict(doubt=doubt, cause=value.ties(settled=set(Doubt)))
+
+    def of_value(self, value: Dependence, var: Any, position: int) -> Verdict:
+        """For a value of one size, in the output at `position`."""
+        doubts, reduction = value.doubts - self._settled, reduction_of(value)
+        # BatchNorm's statistics are meant to be a part's, and one's own loop gets them as outputs.
+        may_be_own = self.has_batch_norm and bool(traced_shape(var))
+        doubts -= {Doubt.FED_BACK} if may_be_own else set()
+        if value.gathered or (value.shared and not value.data):
+            return Verdict(reduction)
+        if value.degree is None and value.doubts & _HIDING:
+            return Verdict(doubt=cause_of(value.doubts & _HIDING))
+        if not (value.data or value.statistic or value.derived) and value.degree == 0:
+            return Verdict(None if is_trainable(var.aval) else "first")
+        if value.mixed:
+            return Verdict(cause=value.mixed)
+        if value.normalised and Doubt.FED_BACK in doubts:
+            return Verdict(cause="gives the examples a batch statistic, as jnp.std does")
+        is_mean = value.degree == 0 and not reduction
+        counted = self._term_of(value, position) if is_mean and any(value.divisors) else None
+        if counted is not None:
+            return Verdict(Mean(counted), cause_of(doubts), wants_formula=True, assumed=_BY_COUNT)
+        if value.derived or any(value.divisors) or value.degree not in (0, 1):
+            cause = _BY_COUNT if any(value.divisors) and not value.curved else _OTHER
+            return Verdict(wants_formula=True, cause=None if may_be_own else cause)
+        if value.owners is not None or (is_mean and not is_trainable(var.aval)):
+            return Verdict(cause=Doubt.BY_PLACE.value)
+        # A weight that is a shape, such as x.size, tells batches of unequal lengths apart.
+        if is_mean and any(self.reading.counts.values()):
+            reduction = Mean(None)
+        return Verdict(reduction, cause_of(doubts))
+
+    def _term_of(self, value: Dependence, position: int) -> str | None:
+        """The term of the loss whose count a mean seems to divide by."""
+        counts, path = self.reading.counts, self.reading.paths[position]
+        if value.curved or len(value.divisors) > 1:
+            return None
+        (divisor,) = value.divisors
+        fitting = [name for name, count in counts.items() if count and count <= divisor]
+        named = getattr(path[-1], "key", None) if path else None
+        return named if named in fitting else fitting[0] if len(fitting) == 1 else None
