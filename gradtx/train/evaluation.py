@@ -16,22 +16,30 @@ from gradtx.base import PyTree
 from gradtx.base.dtypes import as_float
 from gradtx.data import batch_size_of
 from gradtx.train.cutting.combining import Combining, combining, combining_by_part
+from gradtx.train.cutting.dependence import first_of
 from gradtx.train.cutting.formula import Formula
 from gradtx.train.cutting.output_check import misjudged, refuse_misjudged
 from gradtx.train.cutting.reading import Reading, read
 from gradtx.train.cutting.trace_check import refuse_output
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.objective import Inputs, Objective, total
-from gradtx.train.outputs import Mean, Reduction, sort_outputs
+from gradtx.train.outputs import Mean, Reduction, joined_comoments, sort_outputs
 from gradtx.tree.shards import with_auto_axes
 
 _CALLER = "data_parallel"
-_JOINS: dict[Reduction, Any] = {"max": np.maximum, "min": np.minimum, "first": lambda a, _: a}
+_JOINS: dict[Reduction, Any] = {
+    "max": np.maximum,
+    "min": np.minimum,
+    "first": lambda a, _: a,
+    "comoment": lambda *two: joined_comoments(np.stack(two), functools.partial(np.sum, axis=0)),
+}
 
 
 def _in_64_bits(value: np.ndarray) -> Any:
-    is_float = jnp.issubdtype(value.dtype, jnp.inexact)
-    return value.astype(complex if np.iscomplexobj(value) else float if is_float else np.int64)[()]
+    kinds = {jnp.complexfloating: complex, jnp.floating: float, jnp.integer: np.int64}
+    return value.astype(
+        next((x for k, x in kinds.items() if jnp.issubdtype(value.dtype, k)), bool)
+    )[()]
 
 
 class _Total:
@@ -88,17 +96,17 @@ class Evaluation:
     def __call__(self, inputs: Inputs, batches: Iterable[PyTree]) -> PyTree:
         """What one batch of all the examples would give, as NumPy values."""
         totals: dict[int, _Total] = collections.defaultdict(_Total)
-        first, weight, is_tried = None, 0.0, False
+        first, weight, tried = None, 0.0, set[str | None]([None])
         # One result stays in flight, so the devices work while the host fetches the next batch.
         queue: Any = itertools.chain(((x, self._measure(inputs, x)) for x in batches), [None])
         for (batch, measured), following in itertools.pairwise(queue):
             first = first or measured
             if following or measured is not first:
-                _check_combines(first.plan, measured.plan)
-                if any(measured.plan.trials) and not is_tried:
+                _check_combines(first, measured)
+                if not tried.issuperset(measured.plan.trials):
                     found = self._try(inputs, batch)
                     refuse_misjudged(_CALLER, found, "per_batch")
-                    is_tried = bool(found)
+                    tried |= found.keys()
             own = jax.device_get(measured)
             weight += own.weights[-1]
             for index, how in enumerate(first.plan.reductions or [None] * len(own.values)):
@@ -133,15 +141,20 @@ class Evaluation:
             weight_fn=functools.partial(self._objective.weights, inputs),
         )
         reading = read(objective, Inputs(inputs.params), batch)
-        plan = combining(reading)
-        if self._per_batch or (plan.refusal and self._is_loss_of_a_batch(reading)):
-            plan = combining_by_part(reading)
+        if self._per_batch:
+            return objective, combining_by_part(reading)
+        plan = combining(reading, shapes_vary=True)
+        if self._is_loss_of_a_batch(reading, plan):
+            plan = plan._replace(refusals=(), trials=())
         return objective, plan
 
-    def _is_loss_of_a_batch(self, reading: Reading) -> bool:
+    def _is_loss_of_a_batch(self, reading: Reading, plan: Combining) -> bool:
         """A training loss that mixes examples, as a contrastive one does, is meant for a batch."""
-        pairs = zip(reading.paths, reading.outputs, strict=True)
-        terms = (x for path, x in pairs if not (self._objective.has_aux and path[0].idx))
+        each, has_aux = (
+            zip(reading.paths, reading.outputs, plan.refusals, strict=False),
+            self._objective.has_aux,
+        )
+        terms = (x for path, x, refusal in each if refusal and not (has_aux and path[0].idx))
         return not self._eval_fn and any(x.mixed or x.curved or x.normalised for x in terms)
 
     def _measured(
@@ -157,12 +170,12 @@ class Evaluation:
                 "Return means over the batch, or integer counts."
             )
         terms, leaves = objective.weights(inputs, batch), jax.tree.leaves_with_path(results)
-        means = {Mean(k): x for k, x in (terms | {None: batch_size_of(_CALLER, batch)}).items()}
+        counts: dict[Any, Any] = {None: batch_size_of(_CALLER, batch), **terms}
 
         def weight_of(path: Any, how: Reduction) -> Any:
             """A result under a term's name has that term's weight."""
             named = terms.get(getattr(path[-1], "key", "") if path else "", total(terms))
-            return means[how] if isinstance(how, Mean) else named
+            return counts[how.term] * how.elements if isinstance(how, Mean) else named
 
         pairs = itertools.zip_longest((path for path, _ in leaves), plan.reductions)
         return _Measured(
@@ -178,11 +191,18 @@ class Evaluation:
         return misjudged(objective, inputs, batch, plan)
 
 
-def _check_combines(first: Combining, plan: Combining) -> None:
-    if plan.refusal:
-        refuse_output(_CALLER, plan.refusal, "per_batch")
-    if (plan.formula and plan.formula.outline) != (first.formula and first.formula.outline):
-        refuse_output(_CALLER, "an output's formula changes with the batch's shape", "per_batch")
+def _check_combines(first: _Measured, other: _Measured) -> None:
+    def outline(measured: _Measured) -> Any:
+        formula = measured.plan.formula
+        return measured.structure, [x.shape for x in measured.values], formula and formula.outline
+
+    if cause := first_of(other.plan.refusals):
+        refuse_output(_CALLER, cause, "per_batch")
+    if other.plan is not first.plan and outline(other) != outline(first):
+        raise ValueError(
+            "data_parallel: the shape of a result of evaluate's function, or its formula, changes "
+            "with the batch's shape. Pad the batches to one length, or return sums over all axes."
+        )
 
 
 def _derived(formula: Formula, statistics: list[Any]) -> dict[int, Any]:

@@ -5,6 +5,7 @@ Arrays with an entry for each example are put back in order, and others get thei
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -19,13 +20,14 @@ from gradtx.tree.shards import MeshAxes, sum_over_devices
 
 
 class Mean(NamedTuple):
-    """A mean that has the weights of this term of the loss, or with None those of the examples."""
+    """A mean over the count of this term of the loss, or else over `elements` of each example."""
 
     term: str | None
+    elements: float = 1
 
 
-# "sum", "max", "min", "first", or "total" for a sum that is over all devices already. With None, a
-# float is averaged like the loss, an integer is summed, and a boolean is true if any part's is.
+# "sum", "max", "min", "first", "comoment", or "total" for a sum over all devices. With
+# None, a float is averaged like the loss, an integer is summed, and a boolean is true if any is.
 Reduction: TypeAlias = str | Mean | None
 
 
@@ -103,7 +105,7 @@ def combine(
     axes: MeshAxes,
     reductions: Sequence[Reduction] = (),
     *,
-    term_shares: Mapping[str, jax.Array] | None = None,
+    term_shares: Mapping[str, jax.Array] = MappingProxyType({}),
     saturate: bool = True,
 ) -> PyTree:
     """Reduce leaves that have one entry for each part, here and over the mapped `axes`.
@@ -119,10 +121,15 @@ def combine(
     leaves, treedef = jax.tree.flatten(stacked)
     results, sums = {}, {}
     equal = jnp.full_like(shares, 1 / (len(shares) * (jax.lax.axis_size(axes) if axes else 1)))
-    means: dict[Reduction, jax.Array] = {Mean(k): x for k, x in (term_shares or {}).items()}
-    means[Mean(None)] = equal
     for index, (leaf, how) in enumerate(itertools.zip_longest(leaves, reductions)):
-        share = means.get(how, shares).reshape(-1, *[1] * (leaf.ndim - 1))
+        share = (
+            shares
+            if not isinstance(how, Mean)
+            else equal
+            if how.term is None
+            else term_shares[how.term]
+        )
+        share = share.reshape(-1, *[1] * (leaf.ndim - 1))
         if how == "first" or is_key(leaf):
             results[index] = _first(leaf[0], axes)
         elif how in ("max", "min"):
@@ -130,6 +137,10 @@ def combine(
             own = own.max(0) if how == "max" else own.min(0)
             across = jax.lax.pmax if how == "max" else jax.lax.pmin
             results[index] = (across(own, axes) if axes else own).astype(leaf.dtype)
+        elif how == "comoment":
+            results[index] = joined_comoments(
+                leaf, lambda x: sum_over_devices([x.sum(0)], [axes])[0]
+            )
         elif how == "total":
             results[index] = jax.lax.pmax(leaf.sum(0), axes)
         elif is_trainable(leaf):
@@ -143,6 +154,24 @@ def combine(
         if index not in results:
             results[index] = _exact(totals[index, "own"], totals.get((index, "rough")), leaf.dtype)
     return jax.tree.unflatten(treedef, [results[index] for index in range(len(leaves))])
+
+
+def comoment(x: jax.Array, y: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """A stack of the sum of `(x - mean(x)) * (y - mean(y))`, both means, and the count."""
+    x, y = widen(x), widen(y)
+    a, b = x.mean(axes, keepdims=True), y.mean(axes, keepdims=True)
+    products = jnp.sum((x - a) * (y - b), axes)
+    count = jnp.full_like(products, x.size / products.size)
+    return jnp.stack([products, a.squeeze(axes), b.squeeze(axes), count])
+
+
+def joined_comoments(parts: Any, total: Callable[[Any], Any]) -> Any:
+    """That of all parts, which `total` sums over. It takes no difference of large sums."""
+    (products, a, b, count), stack = parts.swapaxes(0, 1), parts.__array_namespace__().stack
+    whole, *sums = total(stack([count, count * a, count * b], axis=1))
+    mean_a, mean_b = (each / whole for each in sums)
+    between = count * (a - mean_a[None]) * (b - mean_b[None])
+    return stack([total(products + between), mean_a, mean_b, whole])
 
 
 def _first(value: jax.Array, axes: MeshAxes) -> jax.Array:

@@ -20,8 +20,8 @@ from gradtx.train.trained import trained_leaves, with_trained_leaves
 from gradtx.tree.programs import traced_shape
 from gradtx.tree.shards import MeshAxes, Split, spec_of
 
-_REMAT = ("remat2", "checkpoint")
-_OPENED = ("jit", "scan", *_REMAT)
+REMAT = ("remat2", "checkpoint")
+_OPENED = ("jit", "scan", *REMAT)
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
@@ -193,7 +193,7 @@ class Replay:
             return DATA if origin is None and name == "scan" and _size(inner) > 1 else origin
 
         # A scan keeps every round's residuals, even inside a remat.
-        in_remat = name in _REMAT or (self._in_remat and name != "scan")
+        in_remat = name in REMAT or (self._in_remat and name != "scan")
 
         def body(*values: Any) -> Any:
             replay = dataclasses.replace(self, _in_remat=in_remat)

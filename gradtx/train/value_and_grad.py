@@ -51,7 +51,7 @@ def value_and_grad(
         microbatches: Into how many parts each device cuts its examples.
         weight_fn: What the loss is a mean over, as in `data_parallel`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is that of the whole batch. It may
-            hold per-example arrays, and sums, means and extremes and functions of those.
+            hold per-example arrays, and sums, means, variances, extremes and functions of those.
         span_devices: Under plain `jit`, as in `data_parallel`.
         loss_per_microbatch: Whether you mean the mean of the parts' losses. Otherwise a loss that
             is cut into parts is refused unless its trace shows that it is a weighted mean.

@@ -39,7 +39,7 @@ def with_metrics(metrics):
 def usual(params, logits, y, loss):
     chosen, mask = logits.argmax(-1), y >= 0
     confusion = jnp.zeros((3, 3), int).at[y.clip(0), chosen].add(mask.astype(int))
-    hits, mean = jnp.diag(confusion), logits.mean()
+    hits, mean, target = jnp.diag(confusion), logits.mean(), y.astype(float)
     return {
         "perplexity": jnp.exp(loss),
         "penalised": jnp.exp(loss + 0.1 * jnp.sum(params["w"] ** 2)),
@@ -51,7 +51,12 @@ def usual(params, logits, y, loss):
         "distinct": jnp.sum(jnp.bincount(y.ravel() + 1, length=8) > 0),
         "rms": jnp.sqrt(jnp.mean(logits**2)),
         "norm": jnp.linalg.norm(logits.ravel()),
-        "variance": jnp.mean(logits**2) - mean**2,
+        "std": jnp.std(logits + 1000),
+        "sample variance": jnp.var(logits[:, 0], 0, ddof=1),
+        "covariance": jnp.mean((logits[..., 0] - logits[..., 0].mean()) * (target - target.mean())),
+        "r2": 1 - jnp.sum(logits**2) / jnp.sum((logits - mean) ** 2),
+        "marked": jnp.zeros(8, bool).at[chosen].set(True).sum(),
+        "reciprocal": 1 / logits[:, 0, 0].max(),
         "range": jnp.ptp(logits),
         "entropy": jax.scipy.special.entr(jax.nn.softmax(logits).mean((0, 1))).sum(),
         "stacked": jnp.stack([logits.max(), mean, logits.sum()]),
@@ -115,6 +120,53 @@ def test_evaluate_takes_batches_that_are_padded_to_different_lengths():
     assert_close(dp.evaluate(dp.init(PARAMS), [first, longer]), loss_fn(PARAMS, BATCH))
 
 
+def test_evaluate_weighs_a_mean_by_what_it_divides_by():
+    def measure(_, x):
+        return x.mean(), x.mean(0).mean(), x[:, 0].mean(), x.mean() + x[:, 0].mean()
+
+    dp, batches = (
+        gradtx.data_parallel(measure, gradtx.sgd(1.0)),
+        [np.full((4, 2), 4.0), np.ones((4, 18))],
+    )
+    assert_close(dp.evaluate(dp.init(1.0), batches), (1.3, 1.3, 2.5, 3.8))
+    with pytest.raises(ValueError, match="Pad the batches to one length"):
+        dp.evaluate(dp.init(1.0), batches, lambda _, x: x.sum(0))
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda x: jnp.ones(2).at[(x > 0).astype(int)].add(1.0),
+        lambda x: jax.lax.scan(lambda total, each: (total + each, None), 1.0, x)[0],
+    ],
+    ids=["scatter", "scan"],
+)
+def test_a_start_is_not_counted_once_for_each_part(count):
+    function = gradtx.value_and_grad(lambda w, x: (w, count(x)), None, 2, has_aux=True)
+    with pytest.raises(ValueError, match="is no sum"):
+        function(1.0, np.arange(4, dtype="f"))
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_sum_of_gathered_examples_counts_each_once(microbatches):
+    def loss_fn(w, x):
+        return jnp.mean(w * x), jnp.sum(jax.lax.all_gather(x > 2, "data"))
+
+    function = gradtx.value_and_grad(loss_fn, "data", microbatches, has_aux=True)
+    x = np.arange(16, dtype="f").reshape(4, 4)
+    assert jax.pmap(function, "data", in_axes=(None, 0))(1.0, x)[0][1].tolist() == [13] * 4
+
+
+def test_a_formula_with_explicit_sharding():
+    def loss_fn(w, x):
+        return jnp.mean(w * x), (jnp.exp(jnp.mean(w * x)), x.var())
+
+    mesh, x = jax.make_mesh((2, 2), ("data", "model")), BATCH["x"][:, 0, 0]
+    options = {"has_aux": True, "explicit_sharding": True}
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), mesh, 2, **options)
+    assert_close(dp.step(dp.init(1.0), x)[1]["aux"], (np.exp(x.mean()), x.var()))
+
+
 def test_sums_over_all_batches_may_outgrow_float16_but_not_int32():
     dp = gradtx.data_parallel(lambda w, x: w, gradtx.sgd(1.0))
     state = dp.init(1.0)
@@ -127,13 +179,14 @@ def test_sums_over_all_batches_may_outgrow_float16_but_not_int32():
 @pytest.mark.parametrize(
     ("metric", "cause"),
     [
-        (jnp.std, "as jnp.std does"),
+        (lambda x: jnp.abs(x - x.mean()).mean(), "gives the examples a batch statistic"),
+        (lambda x: jnp.mean((x - x.mean(0)[None]) ** 2), "gives the examples a batch statistic"),
         (jnp.median, "ranks the examples"),
         (lambda x: x[0], "is no sum|by their place"),
         (lambda x: jax.lax.map(lambda y: jnp.sqrt(jnp.mean(y**2)), x.T), "is no sum"),
         (jax.checkpoint(lambda x: jnp.mean(x, where=x > 0)), "is no sum|divides by a count"),
     ],
-    ids=["std", "median", "first", "in a loop", "another count"],
+    ids=["deviation", "other axes", "median", "first", "in a loop", "another count"],
 )
 def test_a_metric_that_no_parts_give_is_refused_unless_it_is_meant_for_each(metric, cause):
     def loss_fn(w, x):
@@ -169,11 +222,11 @@ def test_examples_show_that_a_hidden_count_is_not_the_weight():
 def test_a_contrastive_loss_is_evaluated_on_each_batch():
     def loss_fn(params, batch):
         z = batch["x"][:, 0] @ params["w"]
-        return -jnp.mean(jnp.diag(jax.nn.log_softmax(z @ z.T)))
+        return -jnp.mean(jnp.diag(jax.nn.log_softmax(z @ z.T))), z.std()
 
-    dp, batches = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0)), in_batches(8)
-    expected = np.mean([loss_fn(PARAMS, batch) for batch in batches])
-    assert_close(dp.evaluate(dp.init(PARAMS), batches), expected)
+    dp, batches = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), has_aux=True), in_batches(8)
+    loss = np.mean([loss_fn(PARAMS, batch)[0] for batch in batches])
+    assert_close(dp.evaluate(dp.init(PARAMS), batches), (loss, loss_fn(PARAMS, BATCH)[1]))
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -184,11 +237,11 @@ def test_batch_norm_keeps_each_parts_statistics_beside_an_exact_metric(fast):
 
     def loss_fn(params, x):
         y, new = model.apply(variables | {"params": params}, x, mutable=["batch_stats"])
-        return jnp.mean(y**4), (new, jnp.sqrt(jnp.mean(y**4)))
+        return jnp.mean(y**4), (new, jnp.sqrt(jnp.mean(y**4)), x.std(0))
 
-    (loss, (new, root)), _ = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True)(
+    (loss, (new, root, std)), _ = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True)(
         variables["params"], x
     )
     each = [loss_fn(variables["params"], part)[1][0] for part in (x[::2], x[1::2])]
     assert_close(new, jax.tree.map(lambda a, b: (a + b) / 2, *each))
-    assert_close(root, np.sqrt(loss))
+    assert_close((root, std), (np.sqrt(loss), x.std(0)))

@@ -1,10 +1,10 @@
 """How each auxiliary output of a batch's parts becomes that of the whole batch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 
-from gradtx.train.cutting.dependence import first_of
 from gradtx.train.cutting.formula import Formula
 from gradtx.train.cutting.reading import Reading
 from gradtx.train.cutting.splitter import Splitter
@@ -17,16 +17,16 @@ class Combining(NamedTuple):
     """Each list has an entry for each output, and then for each of the formula's statistics.
 
     Attributes:
+        refusals: Why it cannot be combined, if so.
         doubts: Why only examples can show that its reduction is right, if so.
         trials: What examples should try, if there are any: those, and what is only assumed.
-        refusal: Why some output cannot be combined.
     """
 
     reductions: tuple[Reduction, ...] = ()
+    refusals: tuple[str | None, ...] = ()
     doubts: tuple[str | None, ...] = ()
     trials: tuple[str | None, ...] = ()
     formula: Formula | None = None
-    refusal: str | None = None
 
     def exposing(self, objective: Objective) -> Objective:
         """With the formula's statistics among the auxiliary outputs."""
@@ -49,23 +49,26 @@ def combining_by_part(reading: Reading) -> Combining:
     return Combining(tuple(map(reduction_of, reading.outputs)))
 
 
-def combining(reading: Reading) -> Combining:
-    judge = Judge(reading)
-    verdicts = [(i, judge.of_output(i)) for i in range(len(reading.outputs))]
-    formula = None
-    if derived := [position for position, verdict in verdicts if verdict.wants_formula]:
+def combining(reading: Reading, *, shapes_vary: bool = False) -> Combining:
+    judge, formula = Judge(reading, shapes_vary), None
+    verdicts = [(i, judge.of_output(i)) for i in range(-len(reading.outputs), 0)]
+    if derived := [output for output, verdict in verdicts if verdict.wants_formula]:
         splitter = Splitter(judge)
-        for position in filter(splitter.split, derived):
-            verdicts[position] = position, Verdict("first")
+        has_batch_norm = any(term.normalised for term in reading.terms) and not reading.has_state
+        own = splitter.of_batch_norm() if has_batch_norm else []
+        for output in derived:
+            if output in own or splitter.split(output):
+                verdicts[output] = output, Verdict(None if output in own else "first")
         verdicts, formula = verdicts + splitter.verdicts, splitter.formula()
 
-    def named(position: int, text: str | None) -> str | None:
-        return text and f"the output{jax.tree_util.keystr(reading.paths[position])} {text}"
+    def named(text_of: Callable[[Verdict], str | None]) -> tuple[str | None, ...]:
+        texts = ((jax.tree_util.keystr(reading.paths[i]), text_of(x)) for i, x in verdicts)
+        return tuple(text and f"the output{path} {text}" for path, text in texts)
 
     return Combining(
-        tuple(verdict.reduction for _, verdict in verdicts),
-        tuple(named(position, verdict.doubt) for position, verdict in verdicts),
-        tuple(named(position, verdict.doubt or verdict.assumed) for position, verdict in verdicts),
-        formula,
-        first_of(named(position, verdict.cause) for position, verdict in verdicts),
+        reductions=tuple(verdict.reduction for _, verdict in verdicts),
+        refusals=named(lambda verdict: verdict.cause),
+        doubts=named(lambda verdict: verdict.doubt),
+        trials=named(lambda verdict: verdict.doubt or verdict.assumed),
+        formula=formula,
     )

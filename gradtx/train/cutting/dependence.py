@@ -40,6 +40,9 @@ class Dependence(NamedTuple):
         curved: How it is not linear in batch statistics. Returning to the examples clears this,
             as in BatchNorm.
         derived: Whether it is any function of batch statistics but a linear one or their extreme.
+        number: For a constant whose elements are alike, their value.
+        elements: How many elements of each example a mean divides by, up to a constant factor, or
+            None if its terms differ in that.
         mixed: How one example's part in it depends on other examples.
         doubts: What only numbers can settle.
         owners: The example that each element belongs to.
@@ -60,6 +63,8 @@ class Dependence(NamedTuple):
     divisors: frozenset[frozenset[int]] = frozenset()
     curved: str | None = None
     derived: bool = False
+    number: float | None = None
+    elements: float | None = 1
     mixed: str | None = None
     doubts: frozenset[Doubt] = frozenset()
     owners: Owners = None

@@ -6,7 +6,7 @@ Each part returns the statistics, and the function runs once, on those of the wh
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,26 @@ import numpy as np
 
 from gradtx.base.dtypes import is_trainable, wide_dtype, widen
 from gradtx.train.cutting.bodies import bodies_of
-from gradtx.train.replay import Replay, bind
+from gradtx.train.outputs import comoment
+from gradtx.train.replay import REMAT, Replay, bind
 from gradtx.tree.inlining import inlined
 from gradtx.tree.programs import traced_shape
 
-# The way back from an output, which counts from the last: an operation's name and an input of it,
-# then the same for that input, and so on. It is the same in a trace of any batch size.
-Route: TypeAlias = tuple[int, tuple[tuple[str, int], ...]]
+# An operation's name and an input of it. From an output, the turns back to a statistic are the same
+# in a trace of any batch size.
+Turn: TypeAlias = tuple[str, int]
 
 # They say where a part's value is, and not what it is.
 _PLACING = ("pvary", "sharding_constraint", "reshard", "mesh_cast", "device_put")
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "cond")
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond", *REMAT)
+
+
+class Source(NamedTuple):
+    """Where a statistic is: one route back from an output, or two for a comoment over `axes`."""
+
+    output: int
+    routes: tuple[tuple[Turn, ...], ...]
+    axes: tuple[int, ...] | None = None
 
 
 class Origins:
@@ -54,19 +63,21 @@ class Formula:
     """The end of a trace, from `invars`, which are its statistics, to `outvars`.
 
     Attributes:
-        routes: Where each statistic is.
+        sources: Where each statistic is.
         positions: Which of the outputs it gives.
     """
 
     invars: Sequence[Any]
     eqns: Sequence[Any]
     outvars: Sequence[Any]
-    routes: Sequence[Route]
+    sources: Sequence[Source]
     positions: Sequence[int]
 
     def __call__(self, statistics: Sequence[Any]) -> Mapping[int, jax.Array]:
         """The outputs by their positions, from the whole batch's statistics."""
-        return dict(zip(self.positions, _run(self, statistics), strict=True))
+        pairs = zip(statistics, self.sources, strict=True)
+        inputs = [value if source.axes is None else value[0] for value, source in pairs]
+        return dict(zip(self.positions, _run(self, inputs), strict=True))
 
     @functools.cached_property
     def compiled(self) -> Callable[[Sequence[Any]], Mapping[int, jax.Array]]:
@@ -77,7 +88,8 @@ class Formula:
         """Equal for two formulas that compute the same."""
         operands = [var for eqn in self.eqns for var in eqn.invars]
         numbers = [np.asarray(var.val).tobytes() for var in operands if hasattr(var, "val")]
-        return self.routes, list(map(traced_shape, operands)), numbers
+        settings = [str(eqn.params) for eqn in self.eqns if not bodies_of(eqn)]
+        return self.sources, list(map(traced_shape, operands)), numbers, settings
 
     def with_statistics(self, caller: str, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """`loss_fn`, with `(aux, statistics)` in place of its `aux`."""
@@ -85,18 +97,30 @@ class Formula:
         def find(traced: Any) -> Any:
             jaxpr = inlined(traced)
             follow = functools.partial(_follow, caller, jaxpr, Origins(jaxpr))
-            jaxpr.outvars = [*jaxpr.outvars, *map(follow, self.routes)]
+            found = [follow(x.output, route) for x in self.sources for route in x.routes]
+            jaxpr.outvars = [*jaxpr.outvars, *found]
             return jaxpr
 
         def loss(*args: Any, **given: Any) -> Any:
-            (*results, aux), statistics = Replay(expose=find).of_loss(loss_fn)(*args, **given)
+            (*results, aux), found = Replay(expose=find).of_loss(loss_fn)(*args, **given)
+            values = map(_on_this_mesh, found)
+            statistics = [
+                next(values) if axes is None else comoment(next(values), next(values), axes)
+                for _, _, axes in self.sources
+            ]
             return *results, (aux, statistics)
 
         return loss
 
 
-def _follow(caller: str, jaxpr: Any, origins: Origins, route: Route) -> Any:
-    output, turns = route
+def _on_this_mesh(value: Any) -> Any:
+    """A value from inside a loss with `explicit_sharding` is typed for the Explicit mesh."""
+    mesh = jax.typeof(value).sharding.mesh
+    is_here = mesh.empty or mesh == jax.sharding.get_abstract_mesh()
+    return value if is_here else jax.reshard(value, jax.P())
+
+
+def _follow(caller: str, jaxpr: Any, origins: Origins, output: int, turns: Sequence[Turn]) -> Any:
     var = jaxpr.outvars[output]
     for name, position in turns:
         eqn = origins.of(origins.unplaced(var))

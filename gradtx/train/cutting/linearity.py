@@ -6,27 +6,37 @@ from typing import Any
 import numpy as np
 
 from gradtx.train.cutting.dependence import Dependence, is_float
-from gradtx.train.cutting.statistics import LINEAR
+from gradtx.train.cutting.statistics import EXTREMES, LINEAR, MOVES
 
 _LINEAR = LINEAR | {"reduce_sum", "dot_general", "scatter-add", "scatter"}
 _LINEAR |= {"dynamic_slice", "dynamic_update_slice", "psum", "psum_invariant"}
 
 
-def is_derived(
-    eqn: Any, given: Sequence[Dependence], result: Dependence, grows: bool, in_loop: bool
-) -> bool:
-    """For `Dependence.derived`. In a loop, a constant may stand for what the loop carries."""
-    if grows or any(each.derived for each in given):
-        return not grows
-    varying = [position for position, each in enumerate(given) if each.data or each.statistic]
-    if not any(each.statistic for each in given) or any(x.owners is not None for x in given):
-        return False
+def with_linearity(
+    eqn: Any, given: Sequence[Dependence], result: Dependence, grows: bool, n: int
+) -> Dependence:
+    """`result`, of a trace of `n` examples, with its `derived`, `number` and `elements`."""
+    is_move = eqn.primitive.name in MOVES and len(given) == 1
+    return result._replace(
+        derived=not grows and (any(x.derived for x in given) or _derives(eqn, given, result)),
+        number=given[0].number if is_move else None,
+        elements=_elements(eqn, given, n),
+    )
+
+
+def _derives(eqn: Any, given: Sequence[Dependence], result: Dependence) -> bool:
     name, indices = eqn.primitive.name, _indices(eqn)
+    if not any(each.statistic for each in given):
+        if result.data:  # a start that is added to would count once for each part
+            return name == "scatter-add" and result.statistic == "sum" and given[0].number != 0
+        return any(each.degree != 0 for each in given) and name not in MOVES | {"mul", "div"}
+    varying = [position for position, each in enumerate(given) if each.data or each.statistic]
+    if any(each.owners is not None for each in given):
+        return False
     if set(varying) & set(indices):
         return True
-    constants = {i: var for i, var in enumerate(eqn.invars) if i not in (*varying, *indices)}
-    if result.statistic in ("max", "min"):  # a variable's sign is not known
-        return name in ("mul", "div") and not all(hasattr(var, "val") for var in constants.values())
+    if result.statistic in ("max", "min"):
+        return name not in MOVES and EXTREMES.get(name) != result.statistic
     if name not in _LINEAR or any(given[i].statistic not in ("sum", None) for i in varying):
         return True
     if name in ("mul", "dot_general"):
@@ -35,10 +45,8 @@ def is_derived(
         return varying != [0] or not is_float(eqn.outvars[0])
     if name == "convert_element_type" and not is_float(eqn.outvars[0]):
         return is_float(eqn.invars[0]) or eqn.outvars[0].aval.dtype == np.bool_
-    degrees = {given[i].degree for i in varying}
-    if not in_loop:  # a constant that is added to a sum would count once for each part
-        degrees |= {given[i].degree for i, x in constants.items() if np.any(getattr(x, "val", 1))}
-    return len(degrees) > 1
+    terms = [x for position, x in enumerate(given) if position not in indices and x.number != 0]
+    return len({each.degree for each in terms}) > 1
 
 
 def _indices(eqn: Any) -> Sequence[int]:
@@ -47,3 +55,14 @@ def _indices(eqn: Any) -> Sequence[int]:
     if name.startswith("dynamic_"):
         return range(1 + (name == "dynamic_update_slice"), len(eqn.invars))
     return [0] if name == "select_n" else [1] if name.startswith(("gather", "scatter")) else []
+
+
+def _elements(eqn: Any, given: Sequence[Dependence], n: int) -> float | None:
+    name, found = eqn.primitive.name, {x.elements for x in given if x.data or x.statistic} or {1}
+    elements = found.pop() if len(found) == 1 else None
+    if elements is None or name not in ("mul", "div"):
+        return elements
+    value, factor = given if name == "div" or given[1].number else given[::-1]
+    if not (factor.number and factor.degree is not None and (factor.degree or value.statistic)):
+        return elements
+    return elements * abs(factor.number / n**factor.degree) ** (1 if name == "div" else -1)

@@ -6,6 +6,7 @@ Cutting a batch gives each example other neighbours, and another place.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from gradtx.train.cutting.dependence import Dependence, Doubt, inherited, is_float
@@ -33,7 +34,9 @@ def without_indices(eqn: Any, given: Sequence[Dependence]) -> list[Dependence]:
         if not is_float(var):
             index = given[position]
             doubts = index.doubts & {Doubt.COUNTED, Doubt.FED_BACK}
-            inputs[position] = inherited([index])._replace(doubts=doubts, owners=index.owners)
+            inputs[position] = inherited([index])._replace(
+                doubts=doubts, owners=index.owners, number=index.number
+            )
     return inputs
 
 
@@ -67,7 +70,8 @@ def constant(value: Any, twin: Any, n: int) -> Dependence:
         forms = rows.reshape(n, -1), rows.reshape(len(rows) // n, n, -1).swapaxes(0, 1)
         if all((form != form[0]).any() for form in forms):
             return Dependence().doubting(Doubt.BY_PLACE)
-    return Dependence()
+    is_zero = not (isinstance(value, jax.Array) or np.asarray(value).any())
+    return Dependence(number=0 if is_zero else None)
 
 
 def with_mixing(

@@ -17,7 +17,7 @@ from gradtx.train.cutting.dependence import (
     inherited,
     is_float,
 )
-from gradtx.train.cutting.linearity import is_derived
+from gradtx.train.cutting.linearity import with_linearity
 from gradtx.train.cutting.mixing import constant, numbers_places, with_mixing, without_indices
 from gradtx.train.cutting.statistics import EXTREME, branched, result_of
 from gradtx.tree.programs import accumulation, carried_inputs, traced_shape
@@ -67,7 +67,8 @@ class Reader:
                 return known.get(var, Dependence())
             if traced_shape(var):
                 return constant(var.val, twin, self.n)
-            return _number(var, twin)._replace(is_scaled_up=bool(var.val == devices))
+            value = _number(var, twin)._replace(is_scaled_up=bool(var.val == devices))
+            return value._replace(number=None if np.iscomplexobj(var.val) else float(var.val))
 
         for eqn, twin in zip(small.eqns, large.eqns, strict=True):
             given = list(map(read, eqn.invars, twin.invars))
@@ -82,7 +83,9 @@ class Reader:
             return given
         grown = [_growth(*pair) > 1 for pair in zip(eqn.invars, twin.invars, strict=True)]
         has_data = any(each.data for each in given)
-        if has_data and set(_axes_of(eqn)) & set(self.axes):
+        is_exchange = has_data and set(_axes_of(eqn)) & set(self.axes)
+        is_gathered = is_exchange and name.startswith("all_gather")
+        if is_exchange:
             if self.microbatches == 1:
                 return [_exchanged(name, each) for each in given[: len(eqn.outvars)]]
             if name.startswith("psum"):
@@ -92,8 +95,9 @@ class Reader:
             growth = _growth(out, twin.outvars[index])
             is_indexed = name == "dynamic_slice" and grown[0]
             value = given[0] if is_indexed else result_of(eqn, given, grown, out, growth > 1)
-            value = value._replace(derived=is_derived(eqn, given, value, growth > 1, self.in_loop))
+            value = with_linearity(eqn, given, value, growth > 1, self.n)
             value = with_mixing(eqn, given, index, value, growth, self.n)
+            value = value._replace(is_total=True) if is_gathered else value
             # In a loop, `x[i]` stands for every round's.
             is_pick = is_indexed and not self.in_loop and owners.is_anonymous(value.owners, self.n)
             if is_pick or (not has_data and numbers_places(eqn, twin, self.n)):
@@ -146,7 +150,7 @@ class Reader:
             results = self.outputs(*bodies, [fresh.get(i, x) for i, x in enumerate(inputs)])
         rounds, has_state = rounds_of(eqn, given), any(x.data for x in results[: len(carried)])
         if is_over_examples:
-            results = self._over_examples(eqn, bodies, results, grows)
+            results = self._over_examples(eqn, bodies, inputs, results, grows)
         is_partial = any(owners.is_partial(each, self.n) for each in rounds.values())
         for index, (value, out) in enumerate(zip(results, eqn.outvars, strict=True)):
             own = value.owners
@@ -161,11 +165,16 @@ class Reader:
                 own = None if grows[index] or rounds else own
             if is_partial and value.statistic and value.data:
                 value = value.doubting(Doubt.BY_PLACE)
-            results[index] = value._replace(owners=own)
+            results[index] = value._replace(owners=own, number=None)
         return results
 
     def _over_examples(
-        self, scan: Any, bodies: tuple[Any, Any], first: list[Dependence], grows: list[bool]
+        self,
+        scan: Any,
+        bodies: tuple[Any, Any],
+        inputs: list[Dependence],
+        first: list[Dependence],
+        grows: list[bool],
     ) -> list[Dependence]:
         """The outputs of a scan over examples or chunks, from those of its `first` round."""
         carried, results = carried_inputs(scan), list(first)
@@ -185,8 +194,13 @@ class Reader:
             elif not grows[output]:
                 degree = None if value.degree is None else value.degree + (how == "sum")
                 curved = EXTREME if how != "sum" and value.trained else value.curved
+                has_start = how == "sum" and inputs[index].number != 0 and not inputs[index].data
                 results[output] = value._replace(
-                    statistic=how, degree=degree, curved=curved, owners=None
+                    derived=value.derived or has_start,
+                    statistic=how,
+                    degree=degree,
+                    curved=curved,
+                    owners=None,
                 )
         for output, value in enumerate(first[len(carried) :], len(carried)):
             if reach[output] & learnt and scan.params["length"] == self.n:
@@ -236,6 +250,7 @@ def _either(choices: Sequence[Dependence], index: Dependence) -> Dependence:
         divisors=frozenset().union(*(each.divisors for each in choices)),
         curved=first_of(each.curved for each in (*choices, index)),
         derived=bool(index.statistic) or any(each.derived for each in choices),
+        elements=varying[0].elements if len({x.elements for x in varying}) == 1 else None,
         owners=varying[0].owners,
     )
     return branched(value, index)
@@ -244,7 +259,9 @@ def _either(choices: Sequence[Dependence], index: Dependence) -> Dependence:
 def _exchanged(name: str, value: Dependence) -> Dependence:
     """The result of a collective that reaches the whole batch."""
     if not value.statistic:
-        return inherited([value])._replace(degree=None, gathered=True)
+        value = inherited([value])._replace(degree=None, gathered=True)
+        is_whole = name.startswith("all_gather")
+        return value._replace(data=frozenset(), shared=True) if is_whole else value
     curved = None if name in ("pmax", "pmin") and value.curved == EXTREME else value.curved
     unequal = "averages the devices' means over counts in the data" if any(value.divisors) else None
     return inherited([value])._replace(

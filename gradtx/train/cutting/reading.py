@@ -25,6 +25,7 @@ class Reading(NamedTuple):
         paths: Those of the outputs.
         counts: For each term's weight, the leaves of the batch that it depends on.
         traces: The two that were read. The auxiliary outputs come last in them.
+        has_state: Whether the loss has a float model state, where BatchNorm's statistics go.
         values_of: `Reader.values`, for these traces in another form.
     """
 
@@ -33,6 +34,7 @@ class Reading(NamedTuple):
     paths: Sequence[Any] = ()
     counts: Mapping[str, frozenset[int]] = {}
     traces: Sequence[Any] = ()
+    has_state: bool = False
     values_of: Any = None
 
     @property
@@ -73,6 +75,7 @@ def read(objective: Objective, inputs: Inputs, part: PyTree, axes: MeshAxes = ()
             [path for path, _ in jax.tree.leaves_with_path(shapes[2])],
             {name: weight.data for name, weight in weights.items()},
             (small, large),
+            bool(trained_leaves(inputs.model_state)),
             functools.partial(reader.values, inputs=given),
         )
 

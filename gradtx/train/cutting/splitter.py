@@ -2,45 +2,51 @@
 
 from typing import Any
 
-from gradtx.train.cutting.formula import Formula, Origins, Route, can_run
+from gradtx.train.cutting.batch_norm import normalising
+from gradtx.train.cutting.comoments import factors_of
+from gradtx.train.cutting.formula import Formula, Origins, Source, Turn, can_run
 from gradtx.train.cutting.verdicts import Judge, Verdict
 from gradtx.tree.inlining import Variable, inlined
 from gradtx.tree.programs import traced_shape
 
 
 class Splitter:
+    """Outputs are counted from the last, as -1, since the loss's other results come before them."""
+
     def __init__(self, judge: Judge) -> None:
         self._judge, reading = judge, judge.reading
         self._small, self._large = map(inlined, reading.traces)
         self._read = reading.values_of(self._small, self._large)
         self._origins, self._twins = Origins(self._small), Origins(self._large)
-        self._fed_back = self._statistics_of_batch_norm() if judge.has_batch_norm else set()
-        self._statistics: dict[Any, tuple[Route, Verdict]] = {}
+        self._statistics: dict[Any, tuple[Source, Verdict]] = {}
         self._eqns: dict[int, Any] = {}
         self._outputs: dict[int, Any] = {}
 
     @property
     def verdicts(self) -> list[tuple[int, Verdict]]:
-        """Those of the statistics, each with the position of an output that needs it."""
-        return [(route[0], verdict) for route, verdict in self._statistics.values()]
+        """Those of the statistics, each with an output that needs it."""
+        return [(source.output, verdict) for source, verdict in self._statistics.values()]
+
+    def of_batch_norm(self) -> list[int]:
+        reading = self._judge.reading
+        own = normalising(self._small, self._large, self._read, len(reading.terms))
+        outputs = {i: self._small.outvars[i] for i in range(-len(reading.outputs), 0)}
+        return [i for i, var in outputs.items() if self._origins.of(var) and var in own]
 
     def formula(self) -> Formula | None:
-        routes = [route for route, _ in self._statistics.values()]
-        parts = self._statistics, self._eqns.values(), self._outputs.values(), routes, self._outputs
+        sources = [source for source, _ in self._statistics.values()]
+        positions = [len(self._judge.reading.outputs) + output for output in self._outputs]
+        parts = self._statistics, self._eqns.values(), self._outputs.values(), sources, positions
         return Formula(*map(tuple, parts)) if self._outputs else None
 
-    def split(self, position: int) -> bool:
+    def split(self, output: int) -> bool:
         """Add an output to the formula, if it is a function of statistics whose parts combine."""
-        before = dict(self._statistics), dict(self._eqns)
-        output = position - len(self._judge.reading.outputs)
         var, twin = self._small.outvars[output], self._large.outvars[output]
-        if (found := self._reach(var, twin, (output, ()))) is None:
-            self._statistics, self._eqns = before
-            return False
-        self._outputs[position] = found
-        return True
+        if (found := self._reach(var, twin, output, ())) is not None:
+            self._outputs[output] = found
+        return found is not None
 
-    def _reach(self, var: Any, twin: Any, route: Route) -> Any:
+    def _reach(self, var: Any, twin: Any, output: int, turns: tuple[Turn, ...]) -> Any:
         """What stands for `var` in the formula, or None if nothing can."""
         var, twin = self._origins.unplaced(var), self._twins.unplaced(twin)
         value, eqn = self._read(var, twin), self._origins.of(var)
@@ -50,40 +56,45 @@ class Splitter:
             var = Variable(var.aval)  # the number of examples, perhaps
         if var in self._statistics or id(eqn) in self._eqns:
             return var
-        if var in self._fed_back and value.degree == 0:
-            return None
-        verdict = self._judge.of_value(value, var, route[0])
-        if verdict.wants_formula and eqn and self._passes(eqn, twin, route):
+        verdict = self._judge.of_value(value, var, output)
+        can_pass = verdict.wants_formula and eqn
+        if can_pass and (
+            self._passes(eqn, twin, output, turns) or self._is_comoment(eqn, output, turns)
+        ):
             return var
-        if verdict.cause or (verdict.wants_formula and not verdict.reduction):
+        if verdict.cause:
             return None
         is_constant = not (value.data or value.statistic or verdict.reduction)
-        self._statistics[var] = route, Verdict("first") if is_constant else verdict
+        self._statistics[var] = (
+            Source(output, (turns,)),
+            Verdict("first") if is_constant else verdict,
+        )
         return var
 
-    def _passes(self, eqn: Any, twin: Any, route: Route) -> bool:
+    def _passes(self, eqn: Any, twin: Any, output: int, turns: tuple[Turn, ...]) -> bool:
         """Add an operation to the formula, if all its inputs can be reached."""
         pairs = list(zip(eqn.invars, self._twins.of(twin).invars, strict=True))
-        if _grows(pairs) or not can_run(eqn):
+        if any(traced_shape(a) != traced_shape(b) for a, b in pairs) or not can_run(eqn):
             return False
-        (output, turns), inputs = route, []
-        for index, pair in enumerate(pairs):
-            further = output, (*turns, (eqn.primitive.name, index))
-            if (found := self._reach(*pair, further)) is None:
+        sizes, inputs = (len(self._statistics), len(self._eqns)), []
+        for index, (var, other) in enumerate(pairs):
+            inputs.append(self._reach(var, other, output, (*turns, (eqn.primitive.name, index))))
+            if inputs[-1] is None:
+                self._statistics = dict(list(self._statistics.items())[: sizes[0]])
+                self._eqns = dict(list(self._eqns.items())[: sizes[1]])
                 return False
-            inputs.append(found)
         self._eqns[id(eqn)] = eqn.replace(invars=inputs)
         return True
 
-    def _statistics_of_batch_norm(self) -> set[Any]:
-        """The values that return to the examples. Each part has its own."""
-        found: set[Any] = set()
-        for eqn, twin in zip(self._small.eqns[::-1], self._large.eqns[::-1], strict=False):
-            if _grows(zip(eqn.outvars, twin.outvars, strict=False)) or found & set(eqn.outvars):
-                pairs = zip(eqn.invars, twin.invars, strict=False)
-                found |= {a for a, b in pairs if self._origins.of(a) and self._read(a, b).statistic}
-        return found
-
-
-def _grows(pairs: Any) -> bool:
-    return any(traced_shape(var) != traced_shape(twin) for var, twin in pairs)
+    def _is_comoment(self, eqn: Any, output: int, turns: tuple[Turn, ...]) -> bool:
+        """Add a variance's or a covariance's sum to the statistics, if this is one."""
+        factors = factors_of(eqn, self._origins, lambda var: self._read(var, var).number)
+        totals = [
+            self._judge.of_value(self._read(x.total, x.total), x.total, output) for x in factors
+        ]
+        if not factors or any(each.reduction != "sum" or each.cause for each in totals):
+            return False
+        source = Source(output, tuple(turns + x.turns for x in factors), tuple(eqn.params["axes"]))
+        verdict = Verdict("comoment", totals[0].doubt or totals[1].doubt)
+        self._statistics[eqn.outvars[0]] = source, verdict
+        return True

@@ -17,8 +17,8 @@ MOVES |= {"concatenate", "stack", "select_n", "convert_element_type", "reduce_pr
 MOVES |= {"stop_gradient", "name", "sharding_constraint", "reshard", "stage", "real"}
 LINEAR = MOVES | {"add", "add_any", "sub", "neg", "mul", "div", "pad", "rev", "cumsum", "gather"}
 _SUMS = {"reduce_sum", "dot_general", "scatter-add"}
-_EXTREMES = dict.fromkeys(("max", "reduce_max", "pmax", "reduce_or", "or", "scatter-max"), "max")
-_EXTREMES |= dict.fromkeys(("min", "reduce_min", "pmin", "reduce_and", "and", "scatter-min"), "min")
+EXTREMES = dict.fromkeys(("max", "reduce_max", "pmax", "reduce_or", "or", "scatter-max"), "max")
+EXTREMES |= dict.fromkeys(("min", "reduce_min", "pmin", "reduce_and", "and", "scatter-min"), "min")
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2, "abs": 1, "sign": 0}
 _CURVED = {*_POWERS, "integer_pow", "pow", "log", "log1p", "exp", "expm1", "tanh", "logistic"}
 _CUT_OFF = {"max", "min", "clamp", "lt", "le", "gt", "ge", "reduce_max", "reduce_min"}
@@ -58,7 +58,7 @@ def result_of(
         return _of_examples(eqn, given, value)
     if is_float(out) and dtype.itemsize < 4 and (any(grown) or any(x.statistic for x in given)):
         value = value._replace(rounded=True)
-    return _reduced(name, given[0], value) if any(grown) else _of_statistics(eqn, given, value)
+    return _reduced(name, given, value) if any(grown) else _of_statistics(eqn, given, value)
 
 
 def branched(value: Dependence, index: Dependence) -> Dependence:
@@ -97,14 +97,16 @@ def _of_examples(eqn: Any, given: Sequence[Dependence], value: Dependence) -> De
     return value
 
 
-def _reduced(name: str, first: Dependence, value: Dependence) -> Dependence:
+def _reduced(name: str, given: Sequence[Dependence], value: Dependence) -> Dependence:
     """A value of one size, from values that grow."""
     if name in _SUMS:
         degree = None if value.degree is None else value.degree + 1
         return value._replace(statistic="sum", degree=degree)
-    if name in _EXTREMES:
-        return value._replace(statistic=_EXTREMES[name], curved=EXTREME if value.trained else None)
-    if name in ("slice", "split") and first.owners is not None:
+    if name == "scatter" and given[0].number == 0 and (given[2].number or 0) > 0:
+        name = "scatter-max"  # it marks the classes that occur
+    if name in EXTREMES:
+        return value._replace(statistic=EXTREMES[name], curved=EXTREME if value.trained else None)
+    if name in ("slice", "split") and given[0].owners is not None:
         return value  # a remainder, perhaps. Its owners show whether the rest joins it again
     value = value._replace(degree=None)
     return value.doubting(Doubt.PADDED) if name in ("pad", "concatenate") else value
@@ -141,14 +143,14 @@ def _extreme(eqn: Any, given: Sequence[Dependence]) -> str | None:
     name, kinds = eqn.primitive.name, [each.statistic for each in given if each.data]
     if set(kinds) not in ({"max"}, {"min"}):
         return None
-    if name in MOVES or _EXTREMES.get(name) == kinds[0]:
+    if name in MOVES or EXTREMES.get(name) == kinds[0]:
         return kinds[0]
     if len(kinds) > 1 or name not in _RISING | _FALLING:
         return None
-    is_second = not given[0].data and name in ("sub", "div", "gt", "ge", "lt", "le")
-    is_negated = name in ("mul", "div") and any(
-        np.any(getattr(v, "val", 0) < 0) for v in eqn.invars
-    )
+    if name in ("mul", "div") and not (given[1].number or (name == "mul" and given[0].number)):
+        return None  # the sign is not known
+    is_second = not given[0].data and name in ("sub", "gt", "ge", "lt", "le")
+    is_negated = name in ("mul", "div") and any((each.number or 0) < 0 for each in given)
     falls = (name in _FALLING) ^ is_second ^ is_negated
     return "max" if (kinds[0] == "max") ^ falls else "min"
 

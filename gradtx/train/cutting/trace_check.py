@@ -27,9 +27,9 @@ def refuse(objective: Objective, cause: str) -> NoReturn:
 def refuse_output(caller: str, cause: str, option: str) -> NoReturn:
     raise ValueError(
         f"{caller}: {cause}. So its value for the whole batch cannot be had from the parts that it "
-        "is computed in. Build it from sums, means, maxima and minima over the examples, and apply "
-        "any other function to those outside all loops and remats. A variance is "
-        f"mean(x ** 2) - mean(x) ** 2. If you want the mean over the parts, pass {option}=True."
+        "is computed in. Build it from sums, means, variances, maxima and minima over examples, "
+        "and apply any other function to those outside all loops, branches and remats. Or compute "
+        f"it afterwards, from the examples' values. For the parts' mean, pass {option}=True."
     )
 
 
@@ -44,8 +44,8 @@ def check(objective: Objective, inputs: Inputs, reading: Reading, combining: Com
     for term in reading.terms:
         if cause := _fault(term, objective.weight_fn is not None):
             refuse(objective, cause)
-    if combining.refusal:
-        refuse_output(objective.caller, combining.refusal, "loss_per_microbatch")
+    if cause := first_of(combining.refusals):
+        refuse_output(objective.caller, cause, "loss_per_microbatch")
     if objective.tries_examples and can_be_tried(inputs, reading):
         return
     cause = cause_of(reading.doubts - ({Doubt.FED_BACK} if objective.may_normalise else set()))

@@ -10,6 +10,7 @@ from gradtx.tree.programs import traced_shape
 
 _HIDING = {Doubt.UNROLLED, Doubt.CARRIED}
 _BY_COUNT = "divides by a count that weight_fn does not return"
+_CENTRED = "gives the examples a batch statistic, other than in a plain variance"
 _OTHER = "is no sum, mean, maximum or minimum"
 
 
@@ -21,6 +22,12 @@ def reduction_of(value: Dependence) -> Reduction:
     if value.degree != 1:
         return None
     return "total" if value.is_total else "sum"
+
+
+def _described(doubts: frozenset[Doubt]) -> str | None:
+    cause = cause_of(doubts)
+    # A Python loop hides every output of its function, and not only those that it computes.
+    return f"comes from a function that {cause}" if Doubt.UNROLLED in doubts else cause
 
 
 class Verdict(NamedTuple):
@@ -40,55 +47,56 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        # What is in doubt in the loss too is settled there. An MoE's capacity is a part's own.
-        self._settled = reading.doubts | {Doubt.COUNTED}
-        self.has_batch_norm = any(term.normalised for term in reading.terms)
+    """With `shapes_vary`, the parts may differ beyond axis 0, as in their sequence length."""
 
-    def of_output(self, position: int) -> Verdict:
-        value, from_end = self.reading.outputs[position], position - len(self.reading.outputs)
-        small, large = (trace.outvars[from_end] for trace in self.reading.traces)
+    def __init__(self, reading: Reading, shapes_vary: bool) -> None:
+        self.reading, self._shapes_vary = reading, shapes_vary
+        # What is in doubt in the loss too is settled there. An MoE's capacity is a part's own.
+        self._settled = reading.doubts | {Doubt.COUNTED, Doubt.STACKED}
+
+    def of_output(self, output: int) -> Verdict:
+        value = self.reading.outputs[output]
+        small, large = (trace.outvars[output] for trace in self.reading.traces)
         if traced_shape(small) == traced_shape(large):
-            return self.of_value(value, small, position)
+            return self.of_value(value, small, output)
         if value.gathered:
             return Verdict()
-        doubt = cause_of(value.doubts - (self._settled - _HIDING))
+        doubt = _described(value.doubts - (self._settled - _HIDING))
         return Verdict(doubt=doubt, cause=value.ties(settled=set(Doubt)))
 
-    def of_value(self, value: Dependence, var: Any, position: int) -> Verdict:
-        """For a value of one size, in the output at `position`."""
+    def of_value(self, value: Dependence, var: Any, output: int) -> Verdict:
+        """For a value of one size, which this output is made of."""
         doubts, reduction = value.doubts - self._settled, reduction_of(value)
-        # BatchNorm's statistics are meant to be a part's, and one's own loop gets them as outputs.
-        may_be_own = self.has_batch_norm and bool(traced_shape(var))
-        doubts -= {Doubt.FED_BACK} if may_be_own else set()
+        verdict = Verdict(reduction, _described(doubts), wants_formula=value.derived)
         if value.gathered or (value.shared and not value.data):
             return Verdict(reduction)
         if value.degree is None and value.doubts & _HIDING:
-            return Verdict(doubt=cause_of(value.doubts & _HIDING))
+            return Verdict(doubt=_described(value.doubts & _HIDING))
         if not (value.data or value.statistic or value.derived) and value.degree == 0:
             return Verdict(None if is_trainable(var.aval) else "first")
         if value.mixed:
-            return Verdict(cause=value.mixed)
+            return Verdict(reduction, cause=value.mixed)
         if value.normalised and Doubt.FED_BACK in doubts:
-            return Verdict(cause="gives the examples a batch statistic, as jnp.std does")
+            return Verdict(reduction, wants_formula=True, cause=_CENTRED)
+        if reduction in ("max", "min") and value.degree == 0:
+            return verdict
         is_mean = value.degree == 0 and not reduction
-        counted = self._term_of(value, position) if is_mean and any(value.divisors) else None
+        counted = self._term_of(value, output) if is_mean and any(value.divisors) else None
         if counted is not None:
-            return Verdict(Mean(counted), cause_of(doubts), wants_formula=True, assumed=_BY_COUNT)
+            return Verdict(Mean(counted), verdict.doubt, wants_formula=True, assumed=_BY_COUNT)
         if value.derived or any(value.divisors) or value.degree not in (0, 1):
             cause = _BY_COUNT if any(value.divisors) and not value.curved else _OTHER
-            return Verdict(wants_formula=True, cause=None if may_be_own else cause)
+            return Verdict(reduction, wants_formula=True, cause=cause)
         if value.owners is not None or (is_mean and not is_trainable(var.aval)):
             return Verdict(cause=Doubt.BY_PLACE.value)
-        # A weight that is a shape, such as x.size, tells batches of unequal lengths apart.
-        if is_mean and any(self.reading.counts.values()):
-            reduction = Mean(None)
-        return Verdict(reduction, cause_of(doubts))
+        if not is_mean:
+            return verdict
+        is_uneven = self._shapes_vary and value.elements is None
+        return Verdict(Mean(None, value.elements or 1), verdict.doubt, wants_formula=is_uneven)
 
-    def _term_of(self, value: Dependence, position: int) -> str | None:
+    def _term_of(self, value: Dependence, output: int) -> str | None:
         """The term of the loss whose count a mean seems to divide by."""
-        counts, path = self.reading.counts, self.reading.paths[position]
+        counts, path = self.reading.counts, self.reading.paths[output]
         if value.curved or len(value.divisors) > 1:
             return None
         (divisor,) = value.divisors
