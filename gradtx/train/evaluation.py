@@ -16,7 +16,7 @@ from gradtx.base import PyTree
 from gradtx.base.dtypes import as_float
 from gradtx.data import batch_size_of
 from gradtx.train.cutting.combining import Combining, combining, combining_by_part
-from gradtx.train.cutting.dependence import first_of
+from gradtx.train.cutting.dependence import Doubt, first_of
 from gradtx.train.cutting.formula import Formula
 from gradtx.train.cutting.output_check import misjudged, refuse_misjudged
 from gradtx.train.cutting.reading import Reading, read
@@ -51,7 +51,7 @@ class _Total:
 
     def add(self, how: Reduction, weight: float, value: np.ndarray) -> None:
         is_float, is_mean = jnp.issubdtype(value.dtype, jnp.inexact), not isinstance(how, str)
-        if weight == 0 and (is_mean or (is_float and np.isnan(value).any())):
+        if weight == 0 and is_mean:
             return
         value = _in_64_bits(value)
         if is_float and is_mean:
@@ -110,8 +110,6 @@ class Evaluation:
             own = jax.device_get(measured)
             weight += own.weights[-1]
             for index, how in enumerate(first.plan.reductions or [None] * len(own.values)):
-                # An integer that no example changes, such as a 1, counts the batches.
-                how = "sum" if how == "first" and index < first.structure.num_leaves else how
                 totals[index].add(how, float(own.weights[index]), own.values[index])
         if first is None or not weight:
             raise ValueError(
@@ -155,7 +153,9 @@ class Evaluation:
             self._objective.has_aux,
         )
         terms = (x for path, x, refusal in each if refusal and not (has_aux and path[0].idx))
-        return not self._eval_fn and any(x.mixed or x.curved or x.normalised for x in terms)
+        return not self._eval_fn and any(
+            x.mixed or x.curved or Doubt.FED_BACK in x.doubts for x in terms
+        )
 
     def _measured(
         self, objective: Objective, plan: Combining, inputs: Inputs, batch: PyTree

@@ -61,6 +61,7 @@ def usual(params, logits, y, loss):
         "entropy": jax.scipy.special.entr(jax.nn.softmax(logits).mean((0, 1))).sum(),
         "stacked": jnp.stack([logits.max(), mean, logits.sum()]),
         "guarded": jax.lax.cond(mask.any(), jax.nn.softplus, jnp.zeros_like, mean),
+        "counted in a loop": jax.lax.scan(lambda n, x: (n + x.size, None), 0, y.T)[0],
         "finite": jnp.isfinite(loss),
         "log of the size": jnp.log(len(y)),
         "in a remat": jax.checkpoint(lambda x: jnp.mean(x[..., 0], where=mask))(logits),
@@ -181,12 +182,13 @@ def test_sums_over_all_batches_may_outgrow_float16_but_not_int32():
     [
         (lambda x: jnp.abs(x - x.mean()).mean(), "gives the examples a batch statistic"),
         (lambda x: jnp.mean((x - x.mean(0)[None]) ** 2), "gives the examples a batch statistic"),
+        (lambda x: jnp.mean(x / x.max()), "gives the examples a batch statistic"),
         (jnp.median, "ranks the examples"),
         (lambda x: x[0], "is no sum|by their place"),
         (lambda x: jax.lax.map(lambda y: jnp.sqrt(jnp.mean(y**2)), x.T), "is no sum"),
         (jax.checkpoint(lambda x: jnp.mean(x, where=x > 0)), "is no sum|divides by a count"),
     ],
-    ids=["deviation", "other axes", "median", "first", "in a loop", "another count"],
+    ids=["deviation", "other axes", "relative", "median", "first", "in a loop", "another count"],
 )
 def test_a_metric_that_no_parts_give_is_refused_unless_it_is_meant_for_each(metric, cause):
     def loss_fn(w, x):

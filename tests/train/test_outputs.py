@@ -133,12 +133,12 @@ def test_a_mean_and_a_count_that_a_loop_hides_are_right():
 @pytest.mark.parametrize("weight_fn", [None, lambda x: jnp.sum(x > 2)], ids=["sizes", "weights"])
 def test_evaluate_of_a_masked_mean_keeps_a_weightless_batchs_counts(weight_fn):
     def measure(w, x):
-        return {"mean": jnp.mean(w * x, where=x > 2), "examples": jnp.sum(x >= 0), "batches": 1}
+        return {"mean": jnp.mean(w * x, where=x > 2), "examples": jnp.sum(x >= 0), "axes": 1}
 
     x = np.arange(8, dtype="f")
     dp = gradtx.data_parallel(measure, gradtx.sgd(1.0), weight_fn=weight_fn)
     results = dp.evaluate(dp.init(1.0), [x[:2], x[2:4], x[4:]])
-    assert results == {"mean": 5, "examples": 8, "batches": 3}
+    assert results == {"mean": 5, "examples": 8, "axes": 1}
 
 
 def test_a_random_key_and_a_constant_pass_through():

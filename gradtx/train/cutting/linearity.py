@@ -29,7 +29,9 @@ def _derives(eqn: Any, given: Sequence[Dependence], result: Dependence) -> bool:
     if not any(each.statistic for each in given):
         if result.data:  # a start that is added to would count once for each part
             return name == "scatter-add" and result.statistic == "sum" and given[0].number != 0
-        return any(each.degree != 0 for each in given) and name not in MOVES | {"mul", "div"}
+        if name not in ("add", "sub"):
+            return any(each.degree != 0 for each in given) and name not in MOVES | {"mul", "div"}
+        return _are_unlike(given)
     varying = [position for position, each in enumerate(given) if each.data or each.statistic]
     if any(each.owners is not None for each in given):
         return False
@@ -45,8 +47,11 @@ def _derives(eqn: Any, given: Sequence[Dependence], result: Dependence) -> bool:
         return varying != [0] or not is_float(eqn.outvars[0])
     if name == "convert_element_type" and not is_float(eqn.outvars[0]):
         return is_float(eqn.invars[0]) or eqn.outvars[0].aval.dtype == np.bool_
-    terms = [x for position, x in enumerate(given) if position not in indices and x.number != 0]
-    return len({each.degree for each in terms}) > 1
+    return _are_unlike([each for position, each in enumerate(given) if position not in indices])
+
+
+def _are_unlike(terms: Sequence[Dependence]) -> bool:
+    return len({each.degree for each in terms if each.number != 0}) > 1
 
 
 def _indices(eqn: Any) -> Sequence[int]:

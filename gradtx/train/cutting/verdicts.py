@@ -76,7 +76,7 @@ class Judge:
             return Verdict(None if is_trainable(var.aval) else "first")
         if value.mixed:
             return Verdict(reduction, cause=value.mixed)
-        if value.normalised and Doubt.FED_BACK in doubts:
+        if Doubt.FED_BACK in doubts:
             return Verdict(reduction, wants_formula=True, cause=_CENTRED)
         if reduction in ("max", "min") and value.degree == 0:
             return verdict
