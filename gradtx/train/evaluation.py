@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ _CALLER = "data_parallel"
 _JOINS: dict[Reduction, Any] = {
     "max": np.maximum,
     "min": np.minimum,
-    "first": lambda a, _: a,
+    "first": lambda a, b: a if np.array_equal(a, b, equal_nan=True) else _refuse_shapes(),
     "comoment": lambda *two: joined_comoments(np.stack(two), functools.partial(np.sum, axis=0)),
 }
 
@@ -141,7 +141,8 @@ class Evaluation:
         reading = read(objective, Inputs(inputs.params), batch)
         if self._per_batch:
             return objective, combining_by_part(reading)
-        plan = combining(reading, shapes_vary=True)
+        is_sized = self._objective.weight_fn and not any(reading.counts.values())  # as x.size is
+        plan = combining(reading, shapes_vary=not is_sized)
         if self._is_loss_of_a_batch(reading, plan):
             plan = plan._replace(refusals=(), trials=())
         return objective, plan
@@ -199,10 +200,15 @@ def _check_combines(first: _Measured, other: _Measured) -> None:
     if cause := first_of(other.plan.refusals):
         refuse_output(_CALLER, cause, "per_batch")
     if other.plan is not first.plan and outline(other) != outline(first):
-        raise ValueError(
-            "data_parallel: the shape of a result of evaluate's function, or its formula, changes "
-            "with the batch's shape. Pad the batches to one length, or return sums over all axes."
-        )
+        _refuse_shapes()
+
+
+def _refuse_shapes() -> NoReturn:
+    raise ValueError(
+        "data_parallel: a result of evaluate's function has another shape, formula or constant "
+        "for batches of another shape. Pad them to one length, or sum over all axes before you "
+        "divide. For the mean over the batches, with weight_fn's weights, pass per_batch=True."
+    )
 
 
 def _derived(formula: Formula, statistics: list[Any]) -> dict[int, Any]:

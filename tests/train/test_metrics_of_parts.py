@@ -55,6 +55,7 @@ def usual(params, logits, y, loss):
         "sample variance": jnp.var(logits[:, 0], 0, ddof=1),
         "covariance": jnp.mean((logits[..., 0] - logits[..., 0].mean()) * (target - target.mean())),
         "r2": 1 - jnp.sum(logits**2) / jnp.sum((logits - mean) ** 2),
+        "r2 of several": jnp.sum((logits - logits.mean((0, 1), keepdims=True)) ** 2),
         "marked": jnp.zeros(8, bool).at[chosen].set(True).sum(),
         "reciprocal": 1 / logits[:, 0, 0].max(),
         "range": jnp.ptp(logits),
@@ -130,8 +131,31 @@ def test_evaluate_weighs_a_mean_by_what_it_divides_by():
         [np.full((4, 2), 4.0), np.ones((4, 18))],
     )
     assert_close(dp.evaluate(dp.init(1.0), batches), (1.3, 1.3, 2.5, 3.8))
-    with pytest.raises(ValueError, match="Pad the batches to one length"):
+    with pytest.raises(ValueError, match="Pad them to one length"):
         dp.evaluate(dp.init(1.0), batches, lambda _, x: x.sum(0))
+    with pytest.raises(ValueError, match="Pad them to one length"):
+        dp.evaluate(dp.init(1.0), batches, lambda _, x: x.shape[1])
+    dp = gradtx.data_parallel(lambda _, x: x.mean(1).mean(), gradtx.sgd(1.0), weight_fn=jnp.size)
+    assert_close(dp.evaluate(dp.init(1.0), batches), 1.3)
+
+
+def test_the_largest_of_chunks_that_straddle_examples():
+    def loss_fn(w, x):
+        chunks = (w * x).reshape(-1, 2)
+        carried = jax.lax.scan(lambda a, b: (jnp.maximum(a, b.max()), None), -9.0, chunks)[0]
+        return jnp.mean(w * x), (chunks.max(1).max(), jax.lax.map(jnp.max, chunks).max(), carried)
+
+    x = BATCH["x"][..., 0]
+    assert gradtx.value_and_grad(loss_fn, None, 2, has_aux=True)(1.0, x)[0][1] == (x.max(),) * 3
+
+
+def test_a_batch_size_in_an_array_is_no_constant():
+    def loss_fn(w, x):
+        return w, jnp.stack([x.sum(), x[:, 0].sum()]) / np.array([x.size, len(x)], "f")
+
+    x = BATCH["x"][..., 0]
+    function = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True)
+    assert_close(function(1.0, x)[0][1], np.array([x.mean(), x[:, 0].mean()]))
 
 
 @pytest.mark.parametrize(
@@ -181,14 +205,26 @@ def test_sums_over_all_batches_may_outgrow_float16_but_not_int32():
     ("metric", "cause"),
     [
         (lambda x: jnp.abs(x - x.mean()).mean(), "gives the examples a batch statistic"),
-        (lambda x: jnp.mean((x - x.mean(0)[None]) ** 2), "gives the examples a batch statistic"),
+        (lambda x: jnp.mean((x - x.sum() / 20) ** 2), "gives the examples a batch statistic"),
+        (lambda x: jnp.mean((x.astype(int).astype("f") - x.mean()) ** 2), "gives the examples"),
+        (lambda x: x.reshape(-1, 2).max(1).mean(), "groups of adjacent"),
         (lambda x: jnp.mean(x / x.max()), "gives the examples a batch statistic"),
         (jnp.median, "ranks the examples"),
         (lambda x: x[0], "is no sum|by their place"),
         (lambda x: jax.lax.map(lambda y: jnp.sqrt(jnp.mean(y**2)), x.T), "is no sum"),
         (jax.checkpoint(lambda x: jnp.mean(x, where=x > 0)), "is no sum|divides by a count"),
     ],
-    ids=["deviation", "other axes", "relative", "median", "first", "in a loop", "another count"],
+    ids=[
+        "deviation",
+        "fixed divisor",
+        "rounded",
+        "mean of maxima",
+        "relative",
+        "median",
+        "first",
+        "in a loop",
+        "another count",
+    ],
 )
 def test_a_metric_that_no_parts_give_is_refused_unless_it_is_meant_for_each(metric, cause):
     def loss_fn(w, x):

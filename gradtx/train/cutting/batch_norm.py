@@ -25,7 +25,8 @@ def normalising(
         if bodies_of(eqn) and any(read(*pair).normalised for pair in outputs):  # a scanned block
             found |= {a for a, b in outputs if _is_mean(read(a, b)) and a not in needed}
     for eqn, twin in pairs:
-        if found & _variables(eqn.invars):
+        varying = {a for a, b in zip(eqn.invars, twin.invars, strict=False) if read(a, b).data}
+        if varying and varying <= found:
             outputs = list(zip(eqn.outvars, twin.outvars, strict=False))
             is_small = all(traced_shape(a) == traced_shape(b) for a, b in outputs)
             found |= set(eqn.outvars) if is_small else set()
@@ -33,7 +34,7 @@ def normalising(
 
 
 def _is_mean(value: Dependence) -> bool:
-    return bool(value.statistic) and value.degree != 1
+    return value.statistic in ("sum", "other") and value.degree != 1
 
 
 def _variables(atoms: Any) -> set[Any]:

@@ -56,9 +56,9 @@ def combining(reading: Reading, *, shapes_vary: bool = False) -> Combining:
         splitter = Splitter(judge)
         has_batch_norm = any(term.normalised for term in reading.terms) and not reading.has_state
         own = splitter.of_batch_norm() if has_batch_norm else []
-        for output in derived:
+        for output in derived:  # the formula's outputs are replaced, however they combine
             if output in own or splitter.split(output):
-                verdicts[output] = output, Verdict(None if output in own else "first")
+                verdicts[output] = output, Verdict(None if output in own else "max")
         verdicts, formula = verdicts + splitter.verdicts, splitter.formula()
 
     def named(text_of: Callable[[Verdict], str | None]) -> tuple[str | None, ...]:

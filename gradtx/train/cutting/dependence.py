@@ -44,6 +44,7 @@ class Dependence(NamedTuple):
         elements: How many elements of each example a mean divides by, up to a constant factor, or
             None if its terms differ in that.
         mixed: How one example's part in it depends on other examples.
+        pooling: "max" or "min", if it is that of groups of examples, which is all that mixes them.
         doubts: What only numbers can settle.
         owners: The example that each element belongs to.
         normalised: Whether a mean over the batch returned to the examples.
@@ -66,6 +67,7 @@ class Dependence(NamedTuple):
     number: float | None = None
     elements: float | None = 1
     mixed: str | None = None
+    pooling: str | None = None
     doubts: frozenset[Doubt] = frozenset()
     owners: Owners = None
     normalised: bool = False

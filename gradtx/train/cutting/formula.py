@@ -29,11 +29,15 @@ _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond", *R
 
 
 class Source(NamedTuple):
-    """Where a statistic is: one route back from an output, or two for a comoment over `axes`."""
+    """Where a statistic is: one route back from an output, or two for a comoment over `axes`.
+
+    The whole batch's comoment is then summed over its `later` axes, as in R² for several targets.
+    """
 
     output: int
     routes: tuple[tuple[Turn, ...], ...]
     axes: tuple[int, ...] | None = None
+    later: tuple[int, ...] = ()
 
 
 class Origins:
@@ -76,7 +80,7 @@ class Formula:
     def __call__(self, statistics: Sequence[Any]) -> Mapping[int, jax.Array]:
         """The outputs by their positions, from the whole batch's statistics."""
         pairs = zip(statistics, self.sources, strict=True)
-        inputs = [value if source.axes is None else value[0] for value, source in pairs]
+        inputs = [x if source.axes is None else x[0].sum(source.later) for x, source in pairs]
         return dict(zip(self.positions, _run(self, inputs), strict=True))
 
     @functools.cached_property
@@ -106,7 +110,7 @@ class Formula:
             values = map(_on_this_mesh, found)
             statistics = [
                 next(values) if axes is None else comoment(next(values), next(values), axes)
-                for _, _, axes in self.sources
+                for _, _, axes, _ in self.sources
             ]
             return *results, (aux, statistics)
 

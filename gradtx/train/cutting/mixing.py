@@ -6,12 +6,11 @@ Cutting a batch gives each example other neighbours, and another place.
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from gradtx.train.cutting.dependence import Dependence, Doubt, inherited, is_float
 from gradtx.train.cutting.owners import dropped_axes, followed, has_several, is_partial, spans
-from gradtx.train.cutting.statistics import MOVES
+from gradtx.train.cutting.statistics import EXTREMES, MOVES
 from gradtx.tree.programs import traced_shape
 
 _RANKING = ("sort", "top_k", "approx_top_k")
@@ -61,19 +60,6 @@ def _has_examples(shape: Sequence[int], twin: Sequence[int], n: int) -> bool:
     return (n, 2 * n) in zip(shape, twin, strict=False)
 
 
-def constant(value: Any, twin: Any, n: int) -> Dependence:
-    """That of an array that the loss made with NumPy, which may hold a weight for each place."""
-    sizes = enumerate(zip(getattr(value, "shape", ()), traced_shape(twin), strict=False))
-    for axis in (axis for axis, (size, larger) in sizes if 0 < size < larger and size % n == 0):
-        rows = np.moveaxis(np.asarray(value), axis, 0)
-        # The axis may hold each example's tokens in turn, or several copies of the batch.
-        forms = rows.reshape(n, -1), rows.reshape(len(rows) // n, n, -1).swapaxes(0, 1)
-        if all((form != form[0]).any() for form in forms):
-            return Dependence().doubting(Doubt.BY_PLACE)
-    is_zero = not (isinstance(value, jax.Array) or np.asarray(value).any())
-    return Dependence(number=0 if is_zero else None)
-
-
 def with_mixing(
     eqn: Any, given: Sequence[Dependence], output: int, value: Dependence, growth: float, n: int
 ) -> Dependence:
@@ -87,6 +73,8 @@ def with_mixing(
         return value._replace(mixed=value.mixed or _COMPARED)
     if _is_lookup(eqn, given):
         return value._replace(mixed=value.mixed or _LOOKED_UP)
+    if (pooled := _pooled(eqn, given, value)) is not None:
+        return pooled
     owned = {position: x.owners for position, x in enumerate(given) if x.owners is not None}
     if not owned:
         return value
@@ -103,6 +91,21 @@ def with_mixing(
         is_count = name in _RUNNING and given[0].trained
         return value.doubting(Doubt.COUNTED if is_count else Doubt.ROUTED)
     return value._replace(mixed=value.mixed or cause)
+
+
+def _pooled(eqn: Any, given: Sequence[Dependence], value: Dependence) -> Dependence | None:
+    """The maximum of the chunks' maxima is the batch's, whichever examples share a chunk."""
+    name, varying = eqn.primitive.name, [each for each in given if each.data]
+    first, kind = varying[0], EXTREMES.get(name)
+    if len(varying) > 1 or has_several(first.owners):
+        return None
+    if first.pooling and (name in MOVES or kind == first.pooling):
+        is_whole = bool(value.statistic)
+        return value._replace(mixed=None) if is_whole else value._replace(pooling=first.pooling)
+    is_pooling = kind and name.startswith("reduce") and spans(first.owners, dropped_axes(eqn))
+    if is_pooling and not (first.mixed or value.statistic):
+        return value._replace(mixed=_IN_GROUPS, pooling=kind)
+    return None
 
 
 def _is_choice(eqn: Any, out: Any, first: Dependence) -> bool:

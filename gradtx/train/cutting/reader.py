@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from gradtx.train.cutting import owners
 from gradtx.train.cutting.bodies import bodies_of, entered, rounds_of, stacked_owners, unsharded
+from gradtx.train.cutting.constants import constant
 from gradtx.train.cutting.dependence import (
     Dependence,
     Doubt,
@@ -18,7 +18,7 @@ from gradtx.train.cutting.dependence import (
     is_float,
 )
 from gradtx.train.cutting.linearity import with_linearity
-from gradtx.train.cutting.mixing import constant, numbers_places, with_mixing, without_indices
+from gradtx.train.cutting.mixing import numbers_places, with_mixing, without_indices
 from gradtx.train.cutting.statistics import EXTREME, branched, result_of
 from gradtx.tree.programs import accumulation, carried_inputs, traced_shape
 from gradtx.tree.shards import MeshAxes, as_axes
@@ -58,17 +58,15 @@ class Reader:
             return lambda *_: inherited(inputs)._replace(degree=None).doubting(Doubt.UNROLLED)
         known = dict(zip(small.invars, inputs, strict=True))
         devices = jax.lax.axis_size(self.axes) if self.axes else None
-        constants = getattr(small, "consts", ())
-        for var, twin, value in zip(small.constvars, large.constvars, constants, strict=False):
-            known[var] = constant(value, twin, self.n)
+        constants = (getattr(each, "consts", ()) for each in (small, large))
+        for var, value, other in zip(small.constvars, *constants, strict=False):
+            known[var] = constant(value, other, self.n)
 
         def read(var: Any, twin: Any) -> Dependence:
             if not hasattr(var, "val"):
                 return known.get(var, Dependence())
-            if traced_shape(var):
-                return constant(var.val, twin, self.n)
-            value = _number(var, twin)._replace(is_scaled_up=bool(var.val == devices))
-            return value._replace(number=None if np.iscomplexobj(var.val) else float(var.val))
+            value = constant(var.val, getattr(twin, "val", var.val), self.n)
+            return value._replace(is_scaled_up=not traced_shape(var) and bool(var.val == devices))
 
         for eqn, twin in zip(small.eqns, large.eqns, strict=True):
             given = list(map(read, eqn.invars, twin.invars))
@@ -194,6 +192,7 @@ class Reader:
             elif not grows[output]:
                 degree = None if value.degree is None else value.degree + (how == "sum")
                 curved = EXTREME if how != "sum" and value.trained else value.curved
+                value = value._replace(mixed=None) if value.pooling == how else value
                 has_start = how == "sum" and inputs[index].number != 0 and not inputs[index].data
                 results[output] = value._replace(
                     derived=value.derived or has_start,
@@ -227,13 +226,6 @@ def _without_vmap(eqn: Any) -> Any:
 
 def _outline(jaxpr: Any) -> list[Any]:
     return [(eqn.primitive, len(eqn.invars), len(eqn.outvars)) for eqn in jaxpr.eqns]
-
-
-def _number(var: Any, twin: Any) -> Dependence:
-    if not hasattr(twin, "val") or np.array_equal(var.val, twin.val, equal_nan=True):
-        return Dependence()
-    ratios = (power for power in (1, -1) if np.allclose(twin.val, float(var.val) * 2.0**power))
-    return Dependence(degree=next(ratios, None))
 
 
 def _growth(var: Any, twin: Any) -> float:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gradtx.train.cutting.batch_norm import normalising
-from gradtx.train.cutting.comoments import factors_of
+from gradtx.train.cutting.comoments import ComomentFinder
 from gradtx.train.cutting.formula import Formula, Origins, Source, Turn, can_run
 from gradtx.train.cutting.verdicts import Judge, Verdict
 from gradtx.tree.inlining import Variable, inlined
@@ -88,13 +88,16 @@ class Splitter:
 
     def _is_comoment(self, eqn: Any, output: int, turns: tuple[Turn, ...]) -> bool:
         """Add a variance's or a covariance's sum to the statistics, if this is one."""
-        factors = factors_of(eqn, self._origins, lambda var: self._read(var, var).number)
-        totals = [
-            self._judge.of_value(self._read(x.total, x.total), x.total, output) for x in factors
-        ]
-        if not factors or any(each.reduction != "sum" or each.cause for each in totals):
+        finder = ComomentFinder(self._origins, lambda var: self._read(var, var))
+        factors = finder.factors(eqn)
+        sums = [factor.summing.outvars[0] for factor in factors]
+        verdicts = [self._judge.of_value(finder.read(var), var, output) for var in sums]
+        if not factors or any(each.reduction != "sum" or each.cause for each in verdicts):
             return False
-        source = Source(output, tuple(turns + x.turns for x in factors), tuple(eqn.params["axes"]))
-        verdict = Verdict("comoment", totals[0].doubt or totals[1].doubt)
+        axes = tuple(factors[0].summing.params["axes"])
+        kept = [axis for axis in range(eqn.invars[0].aval.ndim) if axis not in axes]
+        later = tuple(index for index, axis in enumerate(kept) if axis in eqn.params["axes"])
+        source = Source(output, tuple(turns + factor.turns for factor in factors), axes, later)
+        verdict = Verdict("comoment", verdicts[0].doubt or verdicts[1].doubt)
         self._statistics[eqn.outvars[0]] = source, verdict
         return True

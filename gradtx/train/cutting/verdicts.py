@@ -10,8 +10,8 @@ from gradtx.tree.programs import traced_shape
 
 _HIDING = {Doubt.UNROLLED, Doubt.CARRIED}
 _BY_COUNT = "divides by a count that weight_fn does not return"
-_CENTRED = "gives the examples a batch statistic, other than in a plain variance"
-_OTHER = "is no sum, mean, maximum or minimum"
+_CENTRED = "gives the examples a batch statistic, other than as jnp.var does"
+_OTHER = "is no sum, mean, maximum or minimum, or is finished inside a loop, a branch or a remat"
 
 
 def reduction_of(value: Dependence) -> Reduction:
@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    """With `shapes_vary`, the parts may differ beyond axis 0, as in their sequence length."""
+    """With `shapes_vary`, the parts may differ in length, and weight_fn does not say how."""
 
     def __init__(self, reading: Reading, shapes_vary: bool) -> None:
         self.reading, self._shapes_vary = reading, shapes_vary
@@ -89,7 +89,7 @@ class Judge:
             return Verdict(reduction, wants_formula=True, cause=cause)
         if value.owners is not None or (is_mean and not is_trainable(var.aval)):
             return Verdict(cause=Doubt.BY_PLACE.value)
-        if not is_mean:
+        if not (is_mean and (self._shapes_vary or any(self.reading.counts.values()))):
             return verdict
         is_uneven = self._shapes_vary and value.elements is None
         return Verdict(Mean(None, value.elements or 1), verdict.doubt, wants_formula=is_uneven)
