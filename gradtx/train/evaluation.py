@@ -5,11 +5,9 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradtx.base import PyTree
@@ -17,52 +15,16 @@ from gradtx.base.dtypes import as_float
 from gradtx.data import batch_size_of
 from gradtx.train.cutting.combining import Combining, combining, combining_by_part
 from gradtx.train.cutting.dependence import Doubt, first_of
-from gradtx.train.cutting.formula import Formula
 from gradtx.train.cutting.output_check import misjudged, refuse_misjudged
 from gradtx.train.cutting.reading import Reading, read
 from gradtx.train.cutting.trace_check import refuse_output
 from gradtx.train.mesh_gradient import Layout
 from gradtx.train.objective import Inputs, Objective, total
-from gradtx.train.outputs import Mean, Reduction, joined_comoments, sort_outputs
+from gradtx.train.outputs import Mean, Reduction, sort_outputs
+from gradtx.train.totals import Total, derived_from, refuse_shapes
 from gradtx.tree.shards import with_auto_axes
 
 _CALLER = "data_parallel"
-_JOINS: dict[Reduction, Any] = {
-    "max": np.maximum,
-    "min": np.minimum,
-    "first": lambda a, b: a if np.array_equal(a, b, equal_nan=True) else _refuse_shapes(),
-    "comoment": lambda *two: joined_comoments(np.stack(two), functools.partial(np.sum, axis=0)),
-}
-
-
-def _in_64_bits(value: np.ndarray) -> Any:
-    kinds = {jnp.complexfloating: complex, jnp.floating: float, jnp.integer: np.int64}
-    return value.astype(
-        next((x for k, x in kinds.items() if jnp.issubdtype(value.dtype, k)), bool)
-    )[()]
-
-
-class _Total:
-    """One result over the batches so far."""
-
-    def __init__(self) -> None:
-        self._value: Any = None
-        self._divisor: Any = None
-
-    def add(self, how: Reduction, weight: float, value: np.ndarray) -> None:
-        is_float, is_mean = jnp.issubdtype(value.dtype, jnp.inexact), not isinstance(how, str)
-        if weight == 0 and is_mean:
-            return
-        value = _in_64_bits(value)
-        if is_float and is_mean:
-            value, self._divisor = value * weight, weight + (self._divisor or 0)
-        join = _JOINS.get(how, np.add)
-        self._value = value if self._value is None else join(self._value, value)
-
-    def result(self) -> Any:
-        if self._value is None:
-            return np.float64(np.nan)
-        return self._value if self._divisor is None else self._value / self._divisor
 
 
 @jax.tree_util.register_dataclass
@@ -95,14 +57,16 @@ class Evaluation:
 
     def __call__(self, inputs: Inputs, batches: Iterable[PyTree]) -> PyTree:
         """What one batch of all the examples would give, as NumPy values."""
-        totals: dict[int, _Total] = collections.defaultdict(_Total)
-        first, weight, tried = None, 0.0, set[str | None]([None])
+        totals: dict[int, Total] = collections.defaultdict(Total)
+        first, weight = None, 0.0
+        tried, doubts = set[str | None]([None]), set[str | None]()
         # One result stays in flight, so the devices work while the host fetches the next batch.
         queue: Any = itertools.chain(((x, self._measure(inputs, x)) for x in batches), [None])
         for (batch, measured), following in itertools.pairwise(queue):
             first = first or measured
             if following or measured is not first:
                 _check_combines(first, measured)
+                doubts.update(measured.plan.doubts)
                 if not tried.issuperset(measured.plan.trials):
                     found = self._try(inputs, batch)
                     refuse_misjudged(_CALLER, found, "per_batch")
@@ -116,8 +80,10 @@ class Evaluation:
                 "data_parallel: evaluate got no examples with any weight. "
                 "An iterator such as minibatches is used up after one pass: make a new one."
             )
+        if untried := min(filter(None, doubts - tried), default=None):  # one example shows nothing
+            refuse_output(_CALLER, untried, "per_batch")
         results, count = [each.result() for each in totals.values()], first.structure.num_leaves
-        derived = _derived(first.plan.formula, results[count:]) if first.plan.formula else {}
+        derived = derived_from(first.plan.formula, results[count:]) if first.plan.formula else {}
         return first.structure.unflatten(map(derived.get, range(count), results))
 
     def _spread(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -144,15 +110,13 @@ class Evaluation:
         is_sized = self._objective.weight_fn and not any(reading.counts.values())  # as x.size is
         plan = combining(reading, shapes_vary=not is_sized)
         if self._is_loss_of_a_batch(reading, plan):
-            plan = plan._replace(refusals=(), trials=())
+            plan = plan._replace(refusals=(), doubts=(), trials=())
         return objective, plan
 
     def _is_loss_of_a_batch(self, reading: Reading, plan: Combining) -> bool:
         """A training loss that mixes examples, as a contrastive one does, is meant for a batch."""
-        each, has_aux = (
-            zip(reading.paths, reading.outputs, plan.refusals, strict=False),
-            self._objective.has_aux,
-        )
+        has_aux = self._objective.has_aux
+        each = zip(reading.paths, reading.outputs, plan.refusals, strict=False)
         terms = (x for path, x, refusal in each if refusal and not (has_aux and path[0].idx))
         return not self._eval_fn and any(
             x.mixed or x.curved or Doubt.FED_BACK in x.doubts for x in terms
@@ -200,23 +164,4 @@ def _check_combines(first: _Measured, other: _Measured) -> None:
     if cause := first_of(other.plan.refusals):
         refuse_output(_CALLER, cause, "per_batch")
     if other.plan is not first.plan and outline(other) != outline(first):
-        _refuse_shapes()
-
-
-def _refuse_shapes() -> NoReturn:
-    raise ValueError(
-        "data_parallel: a result of evaluate's function has another shape, formula or constant "
-        "for batches of another shape. Pad them to one length, or sum over all axes before you "
-        "divide. For the mean over the batches, with weight_fn's weights, pass per_batch=True."
-    )
-
-
-def _derived(formula: Formula, statistics: list[Any]) -> dict[int, Any]:
-    for total_, var in zip(statistics, formula.invars, strict=True):
-        is_count = jnp.issubdtype(var.aval.dtype, jnp.integer)
-        if is_count and np.any(total_ != total_.astype(var.aval.dtype)):
-            raise OverflowError(
-                f"data_parallel: a count over all of evaluate's batches does not fit "
-                f"{var.aval.dtype}, and a result is computed from it. Count in floats."
-            )
-    return jax.tree.map(_in_64_bits, jax.device_get(formula.compiled(statistics)))
+        refuse_shapes()

@@ -116,6 +116,8 @@ def test_what_the_trace_hides_is_refused_unless_it_is_a_mean(output):
         dp.step(dp.init(2.0), x)
     with pytest.raises(ValueError, match=r"loop over the examples|value for each example"):
         dp.evaluate(dp.init(2.0), [x, x])
+    with pytest.raises(ValueError, match=r"loop over the examples|value for each example"):
+        dp.evaluate(dp.init(2.0), [x[:1], x[1:2]])
     with pytest.raises(ValueError, match="no examples to try"):
         gradtx.value_and_grad(loss_fn, microbatches=2, has_aux=True)(2.0, x)
 

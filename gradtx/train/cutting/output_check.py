@@ -57,11 +57,8 @@ def misjudged(
         if half is not None and half.shape != each.shape[1:]:  # an entry for each example
             apart = jnp.concatenate([each[0, size:], each[1, :size]])
             return _differ(apart, each[2], tolerance) | _differ(half, each[0, :size], _ACROSS_SIZES)
-        apart, mixed = (
-            combined(index, each[:2], [0, 1]),
-            combined(index, each[np.array([2, 2])], [2, 2]),
-        )
-        differ = _differ(apart, mixed, tolerance)
+        mixed = combined(index, jnp.stack([each[2], each[2]]), [2, 2])
+        differ = _differ(combined(index, each[:2], [0, 1]), mixed, tolerance)
         if half is None:
             return differ
         twice = combined(index, jnp.stack([half, half]), [0, 0])
