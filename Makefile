@@ -10,7 +10,9 @@ READY := $(VENV)/.installed
 
 # Left out of `make test`, to keep it under ten minutes.
 LONG := tests/train/test_split_matrix.py tests/test_language_model.py tests/test_examples.py \
-	tests/checkpoint/test_processes.py tests/train/test_processes.py tests/train/test_fsdp.py
+	tests/checkpoint tests/train/test_processes.py tests/train/test_fsdp.py \
+	tests/train/test_cut_batch.py tests/train/test_metrics_of_parts.py tests/switch/test_switch.py \
+	tests/test_docs.py tests/test_study.py tests/diagnostics
 H100 := .venv-h100
 
 .PHONY: demo test test-long test-default-flags test-h100 lint docs bench accelerator h100 guide study \
