@@ -9,6 +9,7 @@ from gradtx.base.numerics import increment, zero_count
 from gradtx.combinators.chain import chain, optimizer
 from gradtx.combinators.masks import Partition
 from gradtx.engine import Leaf, Moments, Scope, as_stage, as_transform, declare_state, per_leaf
+from gradtx.engine.leaf_step import LeafRule
 from gradtx.optimizers.adam import first_moment, first_moment_scalars, scale_by_adam
 from gradtx.optimizers.learning_rate import scale_by_learning_rate
 from gradtx.optimizers.newton_schulz import STANDARD, Preconditioning, matrix_axes, orthogonalise
@@ -30,7 +31,9 @@ def _momentum(
     return mu_hat, {"mu": mu}
 
 
-def muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
+def muon_momentum(
+    beta: Scalar, mu_dtype: Any, nesterov: bool, rule: LeafRule = _momentum, axes: Any = None
+) -> Transform:
     """Adam's `m̂`, without its second moment."""
 
     def begin(state: MuonState) -> tuple[MuonState, dict[str, Any]]:
@@ -38,10 +41,11 @@ def muon_momentum(beta: Scalar, mu_dtype: Any, nesterov: bool) -> Transform:
         return state._replace(count=count), first_moment_scalars(beta, count, nesterov)
 
     return per_leaf(
-        _momentum,
+        rule,
         init=lambda leaves: MuonState(zero_count(), leaves.full(0, mu_dtype)),
         begin=begin,
         constants={"b1": beta},
+        axes=axes,
     )
 
 

@@ -1,7 +1,6 @@
 """Muon's direction: every singular value of each matrix, brought near 1."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import Scalar, Transform, checks
+from gradtx.base.dtypes import real_dtype
 from gradtx.base.numerics import above_zero, safe_sqrt
 from gradtx.engine import Moments
 from gradtx.optimizers.matrix_rule import per_matrix
@@ -52,24 +52,12 @@ def _divisor(x: jax.Array, preconditioning: str, eps: Scalar) -> jax.Array:
 
 
 def _newton_schulz(x: jax.Array, coefficients: jax.Array) -> jax.Array:
-    # Unrolled, the first and last steps fuse with their neighbours.
-    steps, (short, long) = list(coefficients), x.shape
-    if 2 * long <= 3 * short:
-        for a, b, c in steps:
-            gram = _gram(x)
-            x = a * x + (b * gram + c * (gram @ gram)) @ x
-        return x
-    # Rounding gives the Gram matrix negative eigenvalues, which grow. So it is made anew at times.
-    for start, end in itertools.pairwise([0, *range(2, len(steps), 3), len(steps)]):
-        x = _product_of_steps(_gram(x), steps[start:end]) @ x
+    # Iterating on the Gram matrix alone is cheaper, but under the TF32 and bfloat16 products of
+    # accelerators it has a hundred times the error. Unrolled, the ends fuse with their neighbours.
+    for a, b, c in coefficients:
+        gram = _gram(x)
+        x = a * x + (b * gram + c * (gram @ gram)) @ x
     return x
-
-
-def _product_of_steps(gram: jax.Array, steps: Sequence[jax.Array]) -> jax.Array:
-    """The matrix by which these steps multiply `X`, from `XXᵀ` alone."""
-    (a, b, c), *later = steps
-    step = a * jnp.eye(len(gram), dtype=gram.dtype) + b * gram + c * (gram @ gram)
-    return _product_of_steps(step @ gram @ step, later) @ step if later else step
 
 
 def _from_dimension_numbers(numbers: Any, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:
@@ -115,6 +103,18 @@ def _direction(
     return step_size(matrix, x.shape, consistent_rms) * x, {}
 
 
+def _direction_times_norm(update: jax.Array, matrix: Matrix) -> tuple[jax.Array, Moments]:
+    settings: Any = {"preconditioning": "frobenius", "adaptive": False, "consistent_rms": None}
+    steps = jnp.asarray([STANDARD] * 5, real_dtype(update.dtype))
+    direction, _ = _direction(update, matrix, coefficients=steps, eps=above_zero(0), **settings)
+    return _divisor(update, "frobenius", 0) * direction, {}
+
+
+def orthogonalise_times_norm(axes: AxisSpec) -> Transform:
+    """`orthogonalise` with its defaults, times the Frobenius norm that each matrix had."""
+    return per_matrix(_direction_times_norm, axes=axes)
+
+
 def step_size(matrix: Matrix, block: Sequence[int], consistent_rms: Scalar | None) -> Scalar:
     """What multiplies a block whose singular values are at most about 1."""
     if consistent_rms is not None:
@@ -155,8 +155,7 @@ def orthogonalise(
     """Turn each matrix `USVᵀ` into nearly `UVᵀ`, times `√max(1, outputs/inputs)`. Vectors pass.
 
     After `X ← X / (‖X‖ + ε)`, each Newton-Schulz step is `X ← aX + (bA + cA²)X` with `A = XXᵀ`.
-    An oblong matrix takes the same steps on `A` alone, which is cheaper. The matrices are those of
-    `per_matrix`, and an ambiguous leaf is refused.
+    The matrices are those of `per_matrix`, and an ambiguous leaf is refused.
 
     Sources: [Jordan et al., 2024](https://kellerjordan.github.io/posts/muon/) and
     [Liu et al., 2025](https://arxiv.org/abs/2502.16982).

@@ -29,8 +29,9 @@ from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.learning_rate import multiply, scale_by_learning_rate
 from gradtx.optimizers.matrix_rule import PerMatrix
 from gradtx.optimizers.muon import muon_momentum
-from gradtx.optimizers.newton_schulz import orthogonalise, step_size
+from gradtx.optimizers.newton_schulz import orthogonalise_times_norm, step_size
 from gradtx.optimizers.shampoo import scale_by_shampoo
+from gradtx.optimizers.stale_momentum import momentum_of_share_norm
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import Axes, AxisSpec, Selection
 from gradtx.tree.matrices import Matrices
@@ -156,7 +157,10 @@ class ByRole(Stage):
             "shampoo": scale_by_shampoo(
                 beta, beta, stronger=True, block_size=block_size, axes=spec
             ),
-            "muon": chain(muon_momentum(beta, None, True), orthogonalise(eps=_EPS, axes=spec)),
+            "muon": chain(
+                muon_momentum(beta, None, True, rule=momentum_of_share_norm, axes=spec),
+                orthogonalise_times_norm(spec),
+            ),
             "adamw": scale_by_adam(beta, _B2, _EPS, nesterov=True),
         }
 

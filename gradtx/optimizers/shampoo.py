@@ -13,6 +13,7 @@ from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.matrix_rule import Blocks, per_matrix
 from gradtx.optimizers.muon import matrix_optimizer, muon_momentum
 from gradtx.optimizers.newton_schulz import step_size
+from gradtx.optimizers.stale_momentum import step_share
 from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import AxesByGlob, AxisSpec, Choice
 from gradtx.tree.matrices import Matrix
@@ -76,11 +77,13 @@ def _direction(
     stronger: bool,
     consistent_rms: Scalar | None,
 ) -> tuple[jax.Array, Moments]:
+    share = step_share(*(jnp.abs(jax.lax.stop_gradient(x)).max() for x in (g, momentum)))
     g, (rows, old_p), (columns, old_q) = within_one(g), _unpacked(left), _unpacked(right)
     left, p = _next_side(rows, times(g, old_q), b2, eps, stronger)
     right, q = _next_side(columns, times(old_p, g).conj().T, b2, eps, stronger)
     direction = unit_spectral_norm(times(times(p, within_one(momentum)), q))
-    return step_size(matrix, g.shape, consistent_rms) * direction, {"left": left, "right": right}
+    size = share * step_size(matrix, g.shape, consistent_rms)
+    return size * direction, {"left": left, "right": right}
 
 
 @checks.checked
@@ -102,6 +105,7 @@ def scale_by_shampoo(
     `m̂` is Adam's first moment. `L` is a moving average of `(GQ)(GQ)ᵀ` over its trace, and `R` one
     of `(PG)ᵀ(PG)`, each with the last step's root. Then `P = (L + ε·mean(diag L))^−½`, and `Q`
     likewise from `R`. The spectral norm of the result is about `√max(1, outputs/inputs)` at most.
+    It is multiplied by `min(1, 10·max|G| / max|m̂|)`, so a block whose gradient stops comes to rest.
 
     Sources: [Gupta et al., 2018](https://arxiv.org/abs/1802.09568) and
     [Lin et al., 2025](https://arxiv.org/abs/2509.03378).

@@ -33,7 +33,8 @@ def directions(grads, b1=0.9, b2=0.9, eps=3e-4, stronger=False):
         roots = list(map(root, damped))
         u = root(damped[0], stronger) @ ahead @ root(damped[1], stronger)
         values = np.linalg.svd(u, compute_uv=False)
-        yield u / (np.sum(values**8) / np.sum(values**4)) ** 0.25
+        share = min(1, 10 * np.abs(g).max() / np.abs(ahead).max())
+        yield share * u / (np.sum(values**8) / np.sum(values**4)) ** 0.25
 
 
 def updates_of(tx, grads):
@@ -72,6 +73,13 @@ def test_it_follows_its_formula(shape, options, error):
     grads = correlated(12, *shape)
     expected = np.sqrt(max(1, shape[1] / shape[0])) * np.array(list(directions(grads, **options)))
     assert_alike(updates_of(gradtx.scale_by_shampoo(**options), grads), expected, error)
+
+
+def test_it_follows_its_formula_when_the_gradient_drops():
+    grads = correlated(12, 5, 9) * np.where(np.arange(12) < 6, 1, 1e-3)[:, None, None]
+    expected = np.sqrt(9 / 5) * np.array(list(directions(grads, eps=0.1)))
+    assert np.linalg.norm(expected[6]) < 0.1 * np.linalg.norm(expected[5])
+    assert_alike(updates_of(gradtx.scale_by_shampoo(eps=0.1), grads), expected, 1e-5)
 
 
 @pytest.mark.parametrize(("rms", "scale"), [(None, (1 / 6) ** 0.5), (0.3, 0.3 * 2)])
@@ -121,7 +129,8 @@ def test_no_gradient_makes_a_large_step(kind, options):
         "mostly zero": noise * (np.arange(300) % 290 == 5)[:, None, None],
     }[kind]
     norms = np.linalg.norm(updates_of(gradtx.scale_by_shampoo(b2=0.5, **options), grads), 2, (1, 2))
-    assert 0.99 < norms[-1] <= norms.max() < 1.5
+    last = np.flatnonzero(grads.any((1, 2)))[-1]
+    assert 0.99 < norms[last] <= norms.max() < 1.5
 
 
 @pytest.mark.parametrize("stronger", [False, True])
