@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base.dtypes import is_trainable, real_dtype, wide_dtype, widen
+from gradtx.engine.divisors import divisors
 from gradtx.engine.leaf import Leaf
-from gradtx.engine.storage import Place, Quantized, Storage
+from gradtx.engine.storage import Place, Quantized, Rounding, Storage
 from gradtx.tree.axes import Axes
 from gradtx.tree.shards import Split
 
@@ -127,16 +128,29 @@ def _run(step: LeafStep, totals: Sequence[jax.Array], scales: Sequence[Moments])
             arguments |= {
                 k: in_precision_of(v, dtype) for k, v in (call.scalars | call.arrays).items()
             }
+            # Only the last pass, which knows the scales, makes codes that are kept.
+            divides_by = _divisors(call, update, leaf, arguments) if own_scales else set()
             update, new = call.rule(update, leaf, **arguments)
             if jnp.shape(update) != stored.shape:
                 raise TypeError(
                     f"per_leaf: the rule turned an update of shape {stored.shape} into one of "
                     f"{jnp.shape(update)}. It may be given a shard, so pass arrays as constants."
                 )
-            results.append(_stored(call, old, new, place, own_scales))
+            results.append(_stored(call, old, new, place, own_scales, divides_by))
             if call.record is not None:
                 results[-1][call.record] = leaf._per_layer(new[call.record]).astype(jnp.float32)
     return LeafResult(update, results, sums)
+
+
+def _divisors(call: RuleCall, update: jax.Array, leaf: Leaf, arguments: Moments) -> set[str]:
+    # This trace is only read, so its sums must not join those that the step totals.
+    alone = replace(leaf, _total=lambda value, over: value)
+
+    def new_moments(old: Moments) -> Moments:
+        _, new = call.rule(update, alone, **arguments | old)
+        return {name: new[name] for name in old}
+
+    return divisors(new_moments, {name: arguments[name] for name in _quantized(call.moments)})
 
 
 def in_precision_of(value: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -144,7 +158,9 @@ def in_precision_of(value: jax.Array, dtype: np.dtype) -> jax.Array:
     return value.astype(real_dtype(dtype)) if jnp.issubdtype(value.dtype, jnp.floating) else value
 
 
-def _stored(call: RuleCall, old: Moments, new: Moments, place: Place, scales: Moments) -> Moments:
+def _stored(
+    call: RuleCall, old: Moments, new: Moments, place: Place, scales: Moments, divides_by: set[str]
+) -> Moments:
     stored = {}
     for number, (name, was) in enumerate(old.items()):
         if was is not None:
@@ -155,7 +171,6 @@ def _stored(call: RuleCall, old: Moments, new: Moments, place: Place, scales: Mo
                     "with the same tree as update, and build the moment as the rule returns it."
                 )
             seed = None if call.seed is None else call.seed + number
-            stored[name] = call.storage.store(
-                new[name], call.moments[name], place, seed, scales.get(name)
-            )
+            rounding = Rounding(seed, scales.get(name), is_divisor=name in divides_by)
+            stored[name] = call.storage.store(new[name], call.moments[name], place, rounding)
     return stored

@@ -35,6 +35,20 @@ class Place(NamedTuple):
         return cls(shape, shape, ((),) * len(shape))
 
 
+class Rounding(NamedTuple):
+    """What a narrow format needs to round one moment.
+
+    Attributes:
+        seed: For stochastic rounding. It differs for each array and step.
+        scales: The new scales of an 8-bit moment, if they are known already.
+        is_divisor: Whether the rule divides by this moment, so that it must not be rounded to 0.
+    """
+
+    seed: Any
+    scales: jax.Array | None
+    is_divisor: bool
+
+
 def elements(stored: Any) -> Any:
     """The array that has a stored moment's shape."""
     return stored.codes if isinstance(stored, Quantized) else stored
@@ -86,6 +100,6 @@ class Storage:
             )
         return widen(stored) if is_trainable(stored) else stored
 
-    def store(self, value: jax.Array, old: Any, place: Place, seed: Any, scales: Any) -> Any:
-        """`value` in the format of `old`. For stochastic rounding, each array has a `seed`."""
+    def store(self, value: jax.Array, old: Any, place: Place, rounding: Rounding) -> Any:
+        """`value` in the format of `old`."""
         return value.astype(old.dtype)

@@ -104,7 +104,9 @@ def _largest_code(scales: jax.Array) -> jax.Array:
     return jnp.where(bits_of(scales) < 0, 127, 255)
 
 
-def _encode(x: jax.Array, seed: jax.Array, scales: Any, place: Place) -> Quantized:
+def _encode(
+    x: jax.Array, seed: jax.Array, scales: Any, place: Place, is_divisor: bool
+) -> Quantized:
     groups = _Groups(place)
     scales = _scales(x, groups) if scales is None else scales.astype(jnp.float32)
     largest = groups.spread(_largest_code(scales))
@@ -112,8 +114,8 @@ def _encode(x: jax.Array, seed: jax.Array, scales: Any, place: Place) -> Quantiz
     # The first 16 codes are evenly spaced, like subnormal numbers, and borrow the range from 8.
     fixed = bits_of(jnp.maximum(units, units * 0.5 + 8)) - _EIGHT
     code = (fixed + draws(x, place, seed, _DROPPED)) >> _DROPPED
-    # A second moment must not vanish under a first that does not.
-    code = jnp.clip(code, jnp.clip(bits_of(x), 0, largest >> 7), largest)
+    least = jnp.clip(bits_of(x), 0, largest >> 7) if is_divisor else 0
+    code = jnp.clip(code, least, largest)
     sign = (bits_of(x) >> 24) & (255 - largest)
     return Quantized((code | sign).astype(jnp.uint8), scales.astype(jnp.bfloat16))
 
@@ -135,11 +137,17 @@ def _on_any_mesh(function: Callable[..., Any], like: jax.Array, with_scales: boo
     return with_auto_axes(function, sharding.mesh, specs if with_scales else sharding.spec)
 
 
-@functools.partial(jax.jit, static_argnames="place")
-def quantize(x: jax.Array, place: Place, seed: Any, scales: Any = None) -> Quantized:
-    """A float32 array in 8 bits, rounded at random, under `scales` if those are known."""
+@functools.partial(jax.jit, static_argnames=("place", "is_divisor"))
+def quantize(
+    x: jax.Array, place: Place, seed: Any, scales: Any = None, *, is_divisor: bool = True
+) -> Quantized:
+    """A float32 array in 8 bits, rounded at random, under `scales` if those are known.
+
+    In a divisor, such as a second moment, no positive value is rounded to 0.
+    """
+    encode = functools.partial(_encode, place=place, is_divisor=is_divisor)
     with jax.numpy_dtype_promotion("standard"):
-        return _on_any_mesh(functools.partial(_encode, place=place), x, True)(x, seed, scales)
+        return _on_any_mesh(encode, x, True)(x, seed, scales)
 
 
 def quantize_full(x: jax.Array, value: Any, place: Place) -> Quantized:

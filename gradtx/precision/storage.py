@@ -13,7 +13,7 @@ from gradtx.base.extras import is_optax_probe
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
 from gradtx.engine.stage import Foreign
 from gradtx.engine.state import instances
-from gradtx.engine.storage import Place, Quantized, Storage
+from gradtx.engine.storage import Place, Quantized, Rounding, Storage
 from gradtx.precision.quantization import dequantize, quantize, quantize_full
 from gradtx.precision.rounding import rounded_at_random, scramble
 
@@ -25,9 +25,9 @@ class _SixteenBits(Storage):
     def first(self, moment: jax.Array, value: Any, place: Place | None) -> Any:
         return moment.astype(jnp.bfloat16) if moment.dtype == jnp.float32 else moment
 
-    def store(self, value: jax.Array, old: Any, place: Place, seed: Any, scales: Any) -> Any:
+    def store(self, value: jax.Array, old: Any, place: Place, rounding: Rounding) -> Any:
         if old.dtype == jnp.bfloat16:
-            value = rounded_at_random(value.astype(jnp.float32), place, seed, 16)
+            value = rounded_at_random(value.astype(jnp.float32), place, rounding.seed, 16)
         return value.astype(old.dtype)
 
 
@@ -47,10 +47,11 @@ class _EightBits(_SixteenBits):
             return dequantize(stored, place)
         return super().load(stored, place)
 
-    def store(self, value: jax.Array, old: Any, place: Place, seed: Any, scales: Any) -> Any:
+    def store(self, value: jax.Array, old: Any, place: Place, rounding: Rounding) -> Any:
         if isinstance(old, Quantized):
-            return quantize(value.astype(jnp.float32), place, seed, scales)
-        return super().store(value, old, place, seed, scales)
+            seed, scales, is_divisor = rounding
+            return quantize(value.astype(jnp.float32), place, seed, scales, is_divisor=is_divisor)
+        return super().store(value, old, place, rounding)
 
 
 @declare_state("narrow_moments", rounding_seed="statistic", inner_state="inner")
