@@ -19,7 +19,7 @@ from gradtx.engine import (
     as_transform,
     declare_state,
 )
-from gradtx.precision.optax_chain import is_inside_multi_steps
+from gradtx.precision.optax_wrappers import is_inside_multi_steps
 
 
 def _exact_count(state: "CountExamplesState") -> dict[str, Any]:

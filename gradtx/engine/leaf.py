@@ -12,6 +12,7 @@ import numpy as np
 
 from gradtx.base.dtypes import widen
 from gradtx.base.numerics import safe_sqrt
+from gradtx.engine.storage import Place
 from gradtx.tree.axes import Axes
 from gradtx.tree.norms import sum_of_squares
 from gradtx.tree.shards import Split
@@ -72,6 +73,10 @@ class Leaf:
         totals = self._total(self._by_part(value[None]), (self._fused,))[:, 0]
         sizes = self.axes.part_sizes(self.shape)
         return jnp.stack([t.reshape(layers) / n for t, n in zip(totals, sizes, strict=True)], -1)
+
+    @property
+    def _place(self) -> Place:
+        return Place(self.shape, self._shard_shape, self._split)
 
     @property
     def _fused(self) -> int:

@@ -14,7 +14,7 @@ from gradtx.engine.flow import Flow
 from gradtx.engine.leaf_step import LeafRule, Moments, RuleCall
 from gradtx.engine.scope import Scope
 from gradtx.engine.stage import Pending, Stage, as_transform
-from gradtx.engine.state import declaration_of
+from gradtx.engine.state import MOMENTS, declaration_of
 from gradtx.engine.storage import MomentTree, elements
 from gradtx.tree.axis_spec import AxesByGlob, AxisSpec
 from gradtx.tree.patterns import Choice
@@ -147,7 +147,7 @@ class Rule(Stage):
     def _moment_fields(self, state: Any) -> Sequence[str]:
         if self.moments is None:
             declared = declaration_of(state)
-            fields = declared.fields("moment") if declared else []
+            fields = declared.fields(*MOMENTS) if declared else []
             return [field for field in fields if getattr(state, field) is not None]
         if not all(hasattr(state, field) for field in self.moments):
             raise TypeError(

@@ -11,9 +11,10 @@ from gradtx.tree.paths import Keys, keys_of
 
 _State = TypeVar("_State", bound=type)
 Role: TypeAlias = Literal[
-    "moment", "block", "count", "step", "examples", "progress", "statistic",
+    "moment", "square", "block", "count", "step", "examples", "progress", "statistic",
     "learning_rate", "report", "setting", "inner", "groups",
 ]  # fmt: skip
+MOMENTS: tuple[Role, ...] = ("moment", "square")
 Metrics: TypeAlias = Callable[[Any], Mapping[str, jax.Array]]
 
 
@@ -22,6 +23,7 @@ class Declaration(NamedTuple):
     roles: Mapping[str, Role]
     metrics: Metrics | None = None
     upgrade: str | None = None
+    has_updated: Callable[[Any], jax.Array] | None = None
 
     def fields(self, *roles: Role) -> list[str]:
         return [field for field, role in self.roles.items() if role in roles]
@@ -32,14 +34,21 @@ _declared: weakref.WeakKeyDictionary[type, Declaration] = weakref.WeakKeyDiction
 
 @checks.checked
 def declare_state(
-    kind: str, /, *, metrics: Metrics | None = None, upgrade: str | None = None, **roles: str
+    kind: str,
+    /,
+    *,
+    metrics: Metrics | None = None,
+    upgrade: str | None = None,
+    has_updated: Callable[[Any], jax.Array] | None = None,
+    **roles: str,
 ) -> Callable[[_State], _State]:
     """Say what each field of a state is, for `per_leaf`, sharding, `adopt_state` and `metrics`.
 
     | Role | The field holds | `adopt_state` |
     |---|---|---|
     | `"moment"` | An array for each parameter, sharded like it | Carries it, or raises |
-    | `"block"` | An array for each block of a matrix, from `per_matrix` | The same |
+    | `"square"` | An average of squared gradients, such as Adam's `v` | Also fills in new rows |
+    | `"block"` | An array for each block of a matrix, from `per_matrix` | Carries it, or raises |
     | `"count"` | The steps that this state's moments have seen | Carries it with them |
     | `"step"`, `"examples"` | The place in a schedule | Continues from the old run's |
     | `"progress"` | Any other number that must not be lost | Carries it, or raises |
@@ -52,6 +61,8 @@ def declare_state(
         kind: The algorithm's name. `adopt_state` moves fields between states of one kind.
         metrics: A function from the state to a dict of values, to show in place of its reports.
         upgrade: Advice that `restore` gives if a checkpoint has something else in this place.
+        has_updated: For a wrapper that updates nothing on some calls: a function from the state to
+            whether the call that returned it updated. `average_weights` counts only those calls.
         **roles: The role of each field of the NamedTuple that this decorates.
 
     Examples:
@@ -69,7 +80,7 @@ def declare_state(
         if set(fields) != set(roles):
             raise TypeError(f"declare_state: give a role to each field of {state}: {fields}.")
         in_order: Any = {field: roles[field] for field in fields}
-        _declared[state] = Declaration(kind, in_order, metrics, upgrade)
+        _declared[state] = Declaration(kind, in_order, metrics, upgrade, has_updated)
         return state
 
     return declare

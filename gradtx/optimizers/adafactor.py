@@ -22,7 +22,7 @@ _LEAST_SCALE = 1e-3
 _FLOAT32 = jnp.dtype("float32")
 
 
-@declare_state("adafactor", count="count", v_row="moment", v_col="moment", v="moment")
+@declare_state("adafactor", count="count", v_row="square", v_col="square", v="square")
 class FactoredState(NamedTuple):
     """A leaf has either `v`, or the two factors, which have size 1 along one axis each."""
 

@@ -20,7 +20,7 @@ from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import AxesByGlob, Choice
 
 
-@declare_state("adam", count="count", mu="moment", nu="moment")
+@declare_state("adam", count="count", mu="moment", nu="square")
 class ScaleByAdamState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree

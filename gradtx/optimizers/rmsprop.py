@@ -21,7 +21,7 @@ from gradtx.optimizers.learning_rate import scale_by_learning_rate
 from gradtx.optimizers.sgd import optional_momentum
 
 
-@declare_state("rmsprop", count="count", mu="moment", nu="moment")
+@declare_state("rmsprop", count="count", mu="moment", nu="square")
 class ScaleByRmsState(NamedTuple):
     """`count` is None without bias correction, and `mu` is None unless centered."""
 

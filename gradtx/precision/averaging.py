@@ -25,7 +25,9 @@ from gradtx.engine import (
 )
 from gradtx.engine.state import instances
 from gradtx.precision.chain_end import at_chain_end
-from gradtx.precision.optax_chain import is_followed_in_optax_chain
+from gradtx.precision.optax_wrappers import is_followed_in_optax_chain, wrapper_that_changes_updates
+from gradtx.precision.real_steps import has_updated, may_hold_back
+from gradtx.precision.rounding import added_at_random
 from gradtx.tree import FlatTree
 from gradtx.tree.paths import is_box, require_alike, unbox
 
@@ -40,21 +42,20 @@ class AverageWeightsState(NamedTuple):
 
 
 def _average(
-    update: jax.Array, leaf: Leaf, *, average: jax.Array, share: Scalar
+    update: jax.Array, leaf: Leaf, *, average: jax.Array, share: Scalar, seed: jax.Array
 ) -> tuple[jax.Array, Moments]:
-    return update, {"average": average + share * (leaf.param + update - average)}
+    change = (share * (leaf.param + update - average)).astype(average.dtype)
+    # At a decay of 0.9999, any gap under 0.06% gives a change that rounding to the nearest drops.
+    return update, {"average": added_at_random(average, change, leaf._place, seed)}
 
 
 @dataclasses.dataclass
 class _AverageWeights(Wrapper):
-    rule: Stage
+    decay: Scalar
 
     def init(self, scope: Scope) -> AverageWeightsState:
-        if not is_optax_probe(scope.tree.tree) and is_followed_in_optax_chain():
-            raise ValueError(
-                "average_weights: it would not see a later transform in optax.chain. Wrap the "
-                "whole chain, or use gradtx.chain."
-            )
+        if not is_optax_probe(scope.tree.tree):
+            _refuse_unseen_changes()
         # A copy, so that the state can be donated beside the parameters.
         first = self.trained(scope).map(jnp.copy)
         return AverageWeightsState(first, zero_count(), self.inner.init(scope))
@@ -62,11 +63,40 @@ class _AverageWeights(Wrapper):
     def run(self, flow: Flow, scope: Scope, state: AverageWeightsState) -> Pending:
         pending, trained = self.inner.run(flow, scope, state.inner_state), self.trained(scope)
         own: list[Pending] = []
+
+        def average() -> None:
+            counts: Any = True
+            if may_hold_back(state.inner_state):
+                flow.values(scope)  # the inner state is known only once its rules have run
+                counts = has_updated(pending())
+            own.append(self._rule(counts).run(flow, trained, state))
+
         key = 1, id(own)  # after the master weights, whose update is the true one
-        at_chain_end(
-            flow, trained.active, key, lambda: own.append(self.rule.run(flow, trained, state))
-        )
+        at_chain_end(flow, trained.active, key, average)
         return lambda: own[0]()._replace(inner_state=pending())
+
+    @checks.blaming("average_weights")
+    def _rule(self, counts: Any) -> Stage:
+        def begin(state: AverageWeightsState) -> tuple[AverageWeightsState, dict[str, Any]]:
+            count = increment(state.count)
+            share = (1 - as_float(self.decay)) * debias_factor(self.decay, count)
+            scalars = {"share": jnp.where(counts, share, 0), "seed": count.astype(jnp.uint32)}
+            return state._replace(count=jnp.where(counts, count, state.count)), scalars
+
+        return as_stage("the average", per_leaf(_average, begin=begin, needs_params=True))
+
+
+def _refuse_unseen_changes() -> None:
+    if is_followed_in_optax_chain():
+        raise ValueError(
+            "average_weights: it would not see a later transform in optax.chain. Wrap the "
+            "whole chain, or use gradtx.chain."
+        )
+    if wrapper := wrapper_that_changes_updates():
+        raise ValueError(
+            f"average_weights: it would not see how Optax's {wrapper} changes the updates. Put "
+            f"average_weights around {wrapper}."
+        )
 
 
 @checks.checked
@@ -74,8 +104,10 @@ def average_weights(tx: AnyTransform, decay: checks.Decay) -> Transform:
     """Keep a debiased moving average of the weights after each update, for `averaged_params`.
 
     It takes 4 bytes for each parameter that `tx` does not `freeze`, and is sharded like the
-    moments. The updates are unchanged. Put `accumulate` outside it, so that only real steps count.
-    It averages master weights. Only with 8 bits, in your own loop, does it see their roundings.
+    moments. The updates are unchanged. A call in which `tx` only accumulates a gradient, or skips
+    it, does not count as a step. The average is rounded stochastically, so that it never stalls.
+    With 8-bit state outside `data_parallel`, it averages the bfloat16 weights and not the master
+    weights.
 
     Args:
         tx: The optimizer, gradtx's or Optax's.
@@ -90,14 +122,7 @@ def average_weights(tx: AnyTransform, decay: checks.Decay) -> Transform:
         >>> float(w), float(gradtx.averaged_params(state))
         (6.0, 5.0)
     """
-
-    def begin(state: AverageWeightsState) -> tuple[AverageWeightsState, dict[str, Any]]:
-        count = increment(state.count)
-        share = (1 - as_float(decay)) * debias_factor(decay, count)
-        return state._replace(count=count), {"share": share}
-
-    rule = as_stage("the average", per_leaf(_average, begin=begin, needs_params=True))
-    return as_transform(_AverageWeights(as_stage("tx", tx), rule))
+    return as_transform(_AverageWeights(as_stage("tx", tx), decay))
 
 
 def restarted_at(opt_state: Any, params: PyTree) -> Any:

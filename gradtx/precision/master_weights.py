@@ -24,7 +24,7 @@ from gradtx.engine.rule import moments_at, seed_for
 from gradtx.engine.storage import MomentTree, Place, Storage
 from gradtx.precision.chain_end import at_chain_end
 from gradtx.precision.corrections import corrected, correction_of, is_correction, split_weight
-from gradtx.precision.optax_chain import is_followed_in_optax_chain
+from gradtx.precision.optax_wrappers import is_followed_in_optax_chain, wrapper_that_changes_updates
 from gradtx.precision.rounding import scramble
 from gradtx.tree import FlatTree
 
@@ -135,6 +135,13 @@ class _MasterWeights(Stage):
                 f"{self._name}: some parameters have low precision, so its updates come from "
                 "float32 master weights, which a later transform in Optax's chain or named_chain "
                 "cannot reach. Use gradtx.chain, or make this the last link."
+            )
+        if masters is not None and (wrapper := wrapper_that_changes_updates()):
+            raise ValueError(
+                f"{self._name}: some parameters have low precision, so its updates come from "
+                f"float32 master weights, and Optax's {wrapper} does not add those updates to the "
+                "parameters as they are. Use gradtx.data_parallel, which keeps the master weights "
+                "outside the optimizer, or keep the parameters in float32."
             )
         return MasterWeightsState(masters)
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.base.numerics import divide_or
 from gradtx.engine.storage import Place
 from gradtx.tree.shards import as_varying
 
@@ -40,3 +41,20 @@ def rounded_at_random(x: jax.Array, place: Place, seed: jax.Array, dropped: int)
     # A carry out of the dropped bits rounds the magnitude up.
     bits = (bits_of(x) + draws(x, place, seed, dropped)) & -(2**dropped)
     return jnp.where(jnp.isfinite(x), float_of(bits), x)
+
+
+def added_at_random(x: jax.Array, change: jax.Array, place: Place, seed: jax.Array) -> jax.Array:
+    """`x + change`, right on average even where `change` is too small to alter a float32 `x`."""
+    if x.dtype == jnp.complex64:
+        parts = (added_at_random(of(x), of(change), place, seed) for of in (jnp.real, jnp.imag))
+        return jax.lax.complex(*parts)
+    nearest = x + change
+    if x.dtype != jnp.float32:
+        return nearest
+    spacing = float_of(bits_of(jnp.maximum(jnp.abs(x), jnp.abs(nearest))) & (255 << 23)) * 2.0**-23
+    chance = draws(x, place, seed, 24).astype(jnp.float32) * 2.0**-24
+    steps = divide_or(0, change, spacing)
+    whole = jnp.floor(steps)
+    rounded = x + spacing * jnp.where(chance < steps - whole, whole + 1, whole)
+    # The derivative stays that of the sum.
+    return nearest + jax.lax.stop_gradient(jnp.where(jnp.isfinite(nearest), rounded - nearest, 0))

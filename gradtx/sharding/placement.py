@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from gradtx.base import PyTree
 from gradtx.base.extras import is_instance
-from gradtx.engine.state import declaration_of, find_states, instances
+from gradtx.engine.state import MOMENTS, declaration_of, find_states, instances
 from gradtx.engine.storage import Quantized
 from gradtx.precision.quantization import scales_split
 from gradtx.sharding.mesh import free_axes, size_of, split_further
@@ -105,7 +105,7 @@ class Placement:
             for field, role in declaration_of(state).roles.items():  # type: ignore[union-attr]
                 if role not in ("inner", "groups", "block"):
                     for keys, leaf in FlatTree(getattr(state, field)).arrays().items():
-                        if role != "moment":
+                        if role not in MOMENTS:
                             splits[*place, field, *keys] = ((),) * leaf.ndim
                         # Another library's wrapper may have given the moments other paths.
                         elif self._fits(keys, leaf.shape):

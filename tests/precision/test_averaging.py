@@ -94,6 +94,8 @@ def test_what_it_cannot_see_or_tell_is_refused():
     tx, params = averaged(gradtx.sgd(0.1)), random_tree(0, SHAPES)
     with pytest.raises(ValueError, match="would not see a later transform"):
         optax.chain(tx, optax.scale(2.0)).init(params)
+    with pytest.raises(ValueError, match="Put average_weights around schedule_free"):
+        optax.contrib.schedule_free(tx, 0.1).init(params)
     with pytest.raises(ValueError, match="later transform would be lost"):
         train(gradtx.chain(gradtx.skip_nonfinite(tx), gradtx.scale(2.0)), params, gradients(1))
     with pytest.raises(ValueError, match="needs the parameters"):
@@ -125,3 +127,39 @@ def test_nnx_merges_the_average_as_parameters():
     optimizer = nnx.Optimizer(model, averaged(gradtx.sgd(0.1)), wrt=nnx.Param)
     merged = nnx.merge(nnx.graphdef(model), gradtx.averaged_params(optimizer.opt_state))
     assert_equal(nnx.state(merged, nnx.Param), nnx.state(model, nnx.Param))
+
+
+@pytest.mark.parametrize(
+    "holding_back",
+    [
+        lambda tx: gradtx.accumulate(tx, 8),
+        lambda tx: optax.MultiSteps(tx, 8),
+        lambda tx: gradtx.chain(tx, optax.apply_every(8), gradtx.scale(1 / 8)),
+        lambda tx: gradtx.skip_nonfinite(gradtx.accumulate(gradtx.accumulate(tx, 2), 4)),
+        lambda tx: gradtx.partition({"a": gradtx.accumulate(tx, 8), "b": tx}, "a"),
+    ],
+    ids=["accumulate", "MultiSteps", "apply_every", "nested", "in a group"],
+)
+def test_calls_that_only_accumulate_do_not_count(holding_back):
+    tx = gradtx.average_weights(holding_back(gradtx.sgd(1.0)), 0.9)
+    with lenient():
+        w, state = train(tx, jnp.zeros(()), jnp.ones(8 * 20 + 3))
+    assert_close((w, gradtx.averaged_params(state)), (-20, mean_of(-np.arange(1, 21), 0.9)))
+    assert_close(gradtx.averaged_params(state), -13.77, atol=0.005)
+
+
+@pytest.mark.parametrize("skipping", [gradtx.skip_nonfinite, lambda tx: optax.apply_if_finite(tx, 9)])
+def test_skipped_steps_do_not_count(skipping):
+    with lenient():
+        _, state = train(averaged(skipping(gradtx.sgd(1.0))), 0.0, jnp.array([1, np.nan, np.inf, 1]))
+    assert_close(gradtx.averaged_params(state), mean_of([-1, -2], 0.8))
+
+
+@pytest.mark.parametrize("start", [1, -0.9995, 1 + 1j])
+def test_a_slow_average_reaches_weights_that_rest(start):
+    tx, w = gradtx.average_weights(gradtx.sgd(1.0), 0.9999), jnp.full(16, start + 0.0)
+    grads = jnp.zeros((200_000, 16), w.dtype).at[100_000].set(-1e-3 * start)
+    w, state = train(tx, w, grads[:110_000])
+    assert_close((gradtx.averaged_params(state) / start).mean(), 1.000632, 0, 1e-5)
+    w, state = train(tx, w, grads[110_000:], state)
+    assert_close(gradtx.averaged_params(state), np.full(16, 1.001 * start), rtol=3e-7, atol=0)
