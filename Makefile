@@ -48,7 +48,7 @@ bench: $(READY)
 
 # It installs nothing: PYTHON must have JAX for the accelerator, and Optax.
 accelerator:
-	$(PYTHON) -m benchmarks.accelerator
+	$(PYTHON) -m benchmarks.accelerator $(ARGS)
 
 h100: $(H100)/.installed
 	JAX_PLATFORMS=cpu $(H100)/bin/python -m benchmarks.h100 $(ARGS)

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ import orbax.checkpoint as ocp
 import psutil
 
 import gradtx
-from benchmarks.timing import machine, ratio_text, summary, table
+from benchmarks.timing import machine, ratio_text, seconds, summary, table
 
 # Gigabytes and leaves.
 STATES = [(0.2, 48), (2.0, 48), (0.2, 480)]
@@ -85,12 +84,6 @@ def savers(folder: Path) -> dict[str, tuple[Callable[..., Any], ...]]:
         "Orbax": orbax("default"),
         "Orbax, uncompressed": orbax("raw", use_compression=False),
     }
-
-
-def seconds(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = jax.block_until_ready(function(*args))
-    return time.perf_counter() - start, result
 
 
 def times(like: Any, folder: Path) -> dict[str, dict[str, list[float]]]:

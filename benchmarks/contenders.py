@@ -119,16 +119,16 @@ class TorchRun:
         import torch
 
         device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-        self.wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+        self.block_until_ready = torch.cuda.synchronize if device == "cuda" else lambda: None
         self.params = {path: torch.tensor(value, device=device) for path, value in params.items()}
         for path, param in self.params.items():
             param.grad = torch.tensor(np.asarray(grads[path]), device=device)
         self.optimizer = build(torch.optim, list(self.params.values()))
         self.costs: dict[str, float] = {}
 
-    def __call__(self) -> None:
+    def __call__(self) -> Any:
         self.optimizer.step()
-        self.wait()
+        return self
 
     def values(self) -> dict[str, np.ndarray]:
         return {path: param.cpu().numpy() for path, param in self.params.items()}

@@ -25,13 +25,23 @@ def cross_entropy(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(wide, tokens[:, 1:]).mean()
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, kernel: Any = None) -> jax.Array:
     heads = (x.reshape(*x.shape[:2], -1, DEPTH) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*heads, is_causal=True).reshape(q.shape)
+    mixed = jax.nn.dot_product_attention(*heads, is_causal=True, implementation=kernel)
+    return mixed.reshape(q.shape)
 
 
-def plain(pin: Pin, width: int, hidden: int, layers: int, *, unrolled: bool = False) -> Decoder:
-    """Unrolled, it has a leaf for each layer and is not rematerialised."""
+def plain(
+    pin: Pin,
+    width: int,
+    hidden: int,
+    layers: int,
+    *,
+    unrolled: bool = False,
+    kernel: str | None = None,
+    vocabulary: int = VOCABULARY,
+) -> Decoder:
+    """Unrolled, it has a leaf for each layer and is not rematerialised. `kernel` is attention's."""
 
     def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
@@ -44,7 +54,7 @@ def plain(pin: Pin, width: int, hidden: int, layers: int, *, unrolled: bool = Fa
 
     def layer(x: jax.Array, w: Any) -> tuple[jax.Array, None]:
         h = norm(x, w["n1"])
-        x += times(attention(*(times(h, w[name]) for name in "qkv")), w["o"])
+        x += times(attention(*(times(h, w[name]) for name in "qkv"), kernel), w["o"])
         h = norm(x, w["n2"])
         return x + times(jax.nn.silu(times(h, w["gate"])) * times(h, w["up"]), w["down"]), None
 
@@ -62,5 +72,5 @@ def plain(pin: Pin, width: int, hidden: int, layers: int, *, unrolled: bool = Fa
     block = dict.fromkeys("qkvo", (width, width)) | dict.fromkeys(("n1", "n2"), (width,))
     block |= {"up": (width, hidden), "gate": (width, hidden), "down": (hidden, width)}
     blocks = {name: leaf(*[layers] * (not unrolled), *shape) for name, shape in block.items()}
-    ends = {"embed": leaf(VOCABULARY, width), "head": leaf(width, VOCABULARY), "norm": leaf(width)}
+    ends = {"embed": leaf(vocabulary, width), "head": leaf(width, vocabulary), "norm": leaf(width)}
     return Decoder(ends | {"blocks": [blocks] * layers if unrolled else blocks}, loss_fn)

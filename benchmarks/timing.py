@@ -16,23 +16,34 @@ def interleaved(
 ) -> dict[str, np.ndarray]:
     """Seconds for a call of each run, in each round. Taking turns spreads any noise over all."""
 
-    def seconds(run: Callable[[], object], calls: int) -> float:
+    def each(run: Callable[[], object], calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
-            jax.block_until_ready(run())
+            result = run()
+            # On an accelerator the host runs ahead, as it does in a training loop.
+            if jax.default_backend() == "cpu":
+                jax.block_until_ready(result)
+        jax.block_until_ready(result)
         return (time.perf_counter() - start) / calls
 
     calls = {}
     for name, run in runs.items():
-        seconds(run, 2)
-        calls[name] = int(at_least / seconds(run, 1)) + 1
+        each(run, 2)
+        calls[name] = int(at_least / each(run, 1)) + 1
     names = list(runs)
     times: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds):
         for name in names if number % 2 else reversed(names):
             time.sleep(0.02)  # lets the last library's worker threads stop spinning
-            times[name].append(seconds(runs[name], calls[name]))
+            times[name].append(each(runs[name], calls[name]))
     return {name: np.array(values) for name, values in times.items()}
+
+
+def seconds(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    """The time of one call, and its result."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(*args))
+    return time.perf_counter() - start, result
 
 
 def summary(values: np.ndarray) -> list[float]:
@@ -44,8 +55,16 @@ def ratio_text(quartiles: list[float]) -> str:
     return "{1:.2f} ({0:.2f}–{2:.2f})".format(*quartiles)
 
 
+def milliseconds(duration: float) -> str:
+    return f"{1000 * duration:,.0f}" if duration >= 1 else f"{1000 * duration:.3g}"
+
+
+def row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def table(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+    return "".join(f"{row(cells)}\n" for cells in [header, ["---"] * len(header), *rows])
 
 
 def machine(*packages: str) -> str:

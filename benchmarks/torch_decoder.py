@@ -26,7 +26,19 @@ def _layer(x: Any, w: dict[str, Any]) -> Any:
     return x + hidden @ w["down"].bfloat16()
 
 
-def training_step(params: Any, tokens: np.ndarray, rate: float) -> Callable[[], float]:
+class _Loss:
+    """As with a JAX array, the host waits for it only when it is asked to."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __float__(self) -> float:
+        return self._value.item()
+
+    block_until_ready = __float__
+
+
+def training_step(params: Any, tokens: np.ndarray, rate: float) -> Callable[[], Any]:
     """A function that takes one step and returns its loss."""
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     stacks = params["blocks"]
@@ -38,7 +50,7 @@ def training_step(params: Any, tokens: np.ndarray, rate: float) -> Callable[[], 
     leaves, batch = jax.tree.leaves(p), torch.tensor(tokens, device=device).long()
     optimizer = torch.optim.AdamW(leaves, rate, weight_decay=1e-4, fused=True)
 
-    def step() -> float:
+    def step() -> _Loss:
         x = p["embed"].bfloat16()[batch[:, :-1]]
         for weights in p["blocks"]:
             x = checkpoint(_layer, x, weights, use_reentrant=False)
@@ -48,6 +60,6 @@ def training_step(params: Any, tokens: np.ndarray, rate: float) -> Callable[[], 
         loss.backward()
         torch.nn.utils.clip_grad_norm_(leaves, 1.0)
         optimizer.step()
-        return loss.item()
+        return _Loss(loss.detach())
 
     return step

@@ -1,4 +1,6 @@
-"""Core results on whatever devices JAX has. `make accelerator` calls these without pytest."""
+"""Core results on whatever devices JAX has. `make accelerator` calls these without pytest,
+at the highest matmul precision and at the default one.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,13 +8,27 @@ import numpy as np
 import optax
 
 import gradtx
-from tests import mixing, tokens
-from tests.trees import assert_close, gradients, lenient, random_tree, train
+from tests import mixing, products, tokens
+from tests.trees import (
+    assert_close,
+    assert_equal,
+    first_update,
+    gradients,
+    lenient,
+    random_tree,
+    train,
+)
 
 
-def exactly():
-    """So that the oracle and the library are not told apart by TF32 or bfloat16 products."""
-    return jax.default_matmul_precision("highest")
+def assert_same_change(start, found, expected):
+    """As closely as the products allow: by default, those of a GPU are TF32 and a TPU's bfloat16."""
+    is_exact = jax.config.jax_default_matmul_precision == "highest"
+    mantissa = None if is_exact else products.MANTISSAS.get(jax.default_backend())
+    if mantissa is None:
+        return assert_close(found, expected, 1e-4, 1e-5)
+    for first, ours, theirs in zip(*map(jax.tree.leaves, (start, found, expected)), strict=True):
+        first, ours, theirs = map(np.asarray, (first, ours, theirs))
+        assert np.linalg.norm(ours - theirs) <= 8 * 2.0**-mantissa * np.linalg.norm(theirs - first)
 
 
 def mesh():
@@ -25,13 +41,41 @@ def test_the_optimizers_match_optax():
     params, grads = random_tree(0, shapes), gradients(6, shapes)
     for name in ("sgd", "adagrad", "rmsprop", "adamw", "lars", "lamb", "adafactor", "muon"):
         theirs = getattr(optax.contrib if name == "muon" else optax, name)(0.01)
-        with lenient(), exactly():
-            assert_close(
-                train(getattr(gradtx, name)(0.01), params, grads)[0],
-                train(theirs, params, grads)[0],
-                1e-4,
-                2e-5,
-            )
+        with lenient():
+            runs = (train(tx, params, grads)[0] for tx in (getattr(gradtx, name)(0.01), theirs))
+            assert_same_change(params, *runs)
+
+
+def test_muon_on_a_gradient_of_low_rank_is_as_exact_as_optaxs():
+    left, right = random_tree(0, [(256, 4), (4, 1024)])
+    grad = jnp.asarray(np.asarray(left) @ np.asarray(right))
+    with lenient():
+        found = first_update(gradtx.muon(1.0), grad, grad)
+        with jax.default_matmul_precision("highest"):
+            expected = first_update(optax.contrib.muon(1.0), grad, grad)
+    assert_same_change(0, found, expected)
+
+
+def test_shampoo_and_sharpness_do_not_depend_on_the_default_precision():
+    def results():
+        grads = gradients(3, (48, 32))
+        steps = train(gradtx.shampoo(0.1), 0 * grads[0], grads)[0]
+        return steps, gradtx.sharpness(mixing.contrastive, mixing.PARAMS, mixing.BATCHES[0])
+
+    found = results()
+    with jax.default_matmul_precision("highest"):
+        assert_same_change((0, 0), found, results())
+
+
+def test_idle_weights_come_to_rest():
+    # A GPU keeps subnormal numbers, so there a decaying float32 momentum never reaches 0.
+    grads = jnp.ones((1200, 64, 64)).at[10:, :, ::2].set(0)
+    for tx, idle in [
+        (gradtx.narrow_moments(gradtx.adam(1e-3, b2=0.95), 8), grads),
+        (gradtx.shampoo(0.02, block_size=16), grads.at[10:].set(0)),
+    ]:
+        params, state = train(tx, jnp.zeros((64, 64)), idle)
+        assert_equal(train(tx, params, idle[::-1].at[-10:].set(0), state)[0][:, ::2], params[:, ::2])
 
 
 def test_clipping_where_squares_overflow():
@@ -46,19 +90,17 @@ def test_small_steps_add_up_in_bfloat16():
 
 def test_microbatches_and_sharding_change_nothing():
     for shard in ("none", "state", "params"):
-        with exactly():
-            dp = gradtx.data_parallel(
-                tokens.loss_fn, tokens.OPTIMIZERS["lamb"], mesh(), 2, tokens.count, shard
-            )
-            assert_close(tokens.run(dp)[0].params, tokens.on_one_device("lamb")[0], 1e-4, 1e-5)
+        tx = tokens.OPTIMIZERS["lamb"]
+        dp = gradtx.data_parallel(tokens.loss_fn, tx, mesh(), 2, tokens.count, shard)
+        expected = tokens.on_one_device("lamb")[0]
+        assert_same_change(tokens.PARAMS, tokens.run(dp)[0].params, expected)
 
 
 def test_losses_that_mix_examples():
     for loss_fn in mixing.LOSSES.values():
-        with exactly():
-            dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh(), shard="params")
-            state, _ = tokens.run(dp, mixing.PARAMS, mixing.BATCHES)
-            assert_close(state.params, mixing.on_one_device(loss_fn), 1e-4, 1e-5)
+        dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh(), shard="params")
+        state, _ = tokens.run(dp, mixing.PARAMS, mixing.BATCHES)
+        assert_same_change(mixing.PARAMS, state.params, mixing.on_one_device(loss_fn))
 
 
 def test_a_bad_step_is_skipped():
