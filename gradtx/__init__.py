@@ -2,7 +2,6 @@
 
 from gradtx import plot, states
 from gradtx.checkpoint.api import Checkpoint, list_checkpoints, restore, save, wait_for_saves
-from gradtx.checkpoint.migration import adopt_state
 from gradtx.checkpoint.preemption import preempted
 from gradtx.combinators.accumulation import accumulate
 from gradtx.combinators.bad_steps import skip_nonfinite
@@ -18,6 +17,7 @@ from gradtx.diagnostics.loss_landscape import keskar_sharpness, loss_slice
 from gradtx.diagnostics.noise_scale import gradient_noise
 from gradtx.diagnostics.scaling_rules import rescale
 from gradtx.engine import Leaf, declare_state, per_leaf
+from gradtx.migration.adoption import adopt_state
 from gradtx.optimizers.adafactor import adafactor
 from gradtx.optimizers.adagrad import adagrad, scale_by_rss
 from gradtx.optimizers.adam import adam, adamw, scale_by_adam

@@ -75,7 +75,9 @@ def test_idle_weights_come_to_rest():
         (gradtx.shampoo(0.02, block_size=16), grads.at[10:].set(0)),
     ]:
         params, state = train(tx, jnp.zeros((64, 64)), idle)
-        assert_equal(train(tx, params, idle[::-1].at[-10:].set(0), state)[0][:, ::2], params[:, ::2])
+        assert_equal(
+            train(tx, params, idle[::-1].at[-10:].set(0), state)[0][:, ::2], params[:, ::2]
+        )
 
 
 def test_clipping_where_squares_overflow():

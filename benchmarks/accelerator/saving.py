@@ -26,7 +26,9 @@ def during_training() -> Iterator[str]:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(run.state[0]))
     yield f"A state of {size / 1e9:.2g} GB on the local disk, on {machine('orbax-checkpoint')}\n"
     steps = [f"{STEPS} steps {when}, s" for when in ("before", "after")]
-    yield table(["Save", "The call, s", *steps, "Until it is finished, s", "Restore, s"], []).strip()
+    yield table(
+        ["Save", "The call, s", *steps, "Until it is finished, s", "Restore, s"], []
+    ).strip()
     with tempfile.TemporaryDirectory() as folder:
         for name in ("First", "Second", "Third"):
             usual = seconds(train)[0]

@@ -26,7 +26,9 @@ def in_float32() -> Iterator[str]:
     for tree, method in [("few", "adamw")] if is_small() else large:
         found = measure(tree, method, "float32", ROUNDS)
         runs = found["libraries"]
-        ratios = [ratio_text(runs[n]["over_gradtx"]) if n in runs else "" for n in ("optax", "torch")]
+        ratios = [
+            ratio_text(runs[n]["over_gradtx"]) if n in runs else "" for n in ("optax", "torch")
+        ]
         own = milliseconds(runs["gradtx"]["step"][1])
         yield row([f"{tree}: {method}", own, *ratios, f"{found['over_floor'][1]:.2f}"])
 

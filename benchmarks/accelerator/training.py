@@ -93,7 +93,10 @@ def with_each_optimizer() -> Iterator[str]:
     yield f"{machine()}\n"
     optimizers = {
         "AdamW": (work, adamw()),
-        "AdamW, bfloat16 and 8 bits": (workload(1, jnp.bfloat16), gradtx.narrow_moments(adamw(), 8)),
+        "AdamW, bfloat16 and 8 bits": (
+            workload(1, jnp.bfloat16),
+            gradtx.narrow_moments(adamw(), 8),
+        ),
         "Muon": (work, clipped(gradtx, gradtx.muon(RATE, exclude=ends, stacked=STACKED))),
         "Shampoo": (work, clipped(gradtx, gradtx.shampoo(RATE, exclude=ends, stacked=STACKED))),
     }

@@ -68,12 +68,14 @@ def test_every_optimizer_in_every_format_rests_near_float32s_place(name):
     for weights in (wide, *narrow):
         assert_equal(weights[-1], weights[-100])
     distance = np.linalg.norm(wide[-1] - wide[0])
-    assert 0 < distance and all(np.linalg.norm(x[-1] - wide[-1]) < 0.3 * distance for x in narrow)
+    assert distance > 0 and all(np.linalg.norm(x[-1] - wide[-1]) < 0.3 * distance for x in narrow)
 
 
 @pytest.mark.parametrize("name", sorted(OF_MATRICES - {"muon"}))
 def test_normalised_steps_do_not_follow_a_stale_momentum(name):
-    params, grads = (random_tree(seed, dict.fromkeys(["idle", "busy"], (32, 32))) for seed in (0, 1))
+    params, grads = (
+        random_tree(seed, dict.fromkeys(["idle", "busy"], (32, 32))) for seed in (0, 1)
+    )
     early = grads["idle"].at[0].set(0).at[:, 0].set(0)
 
     @jax.jit
@@ -82,7 +84,10 @@ def test_normalised_steps_do_not_follow_a_stale_momentum(name):
         late = jnp.zeros((32, 32)).at[0, 0].set(later)
         first = jax.tree.map(lambda x: 0.02 * x, params)
         _, weights = run(
-            OPTIMIZERS[name], first, lambda t: grads | {"idle": jnp.where(t < 10, early, late)}, STEPS
+            OPTIMIZERS[name],
+            first,
+            lambda t: grads | {"idle": jnp.where(t < 10, early, late)},
+            STEPS,
         )
         sizes = jnp.linalg.norm(jnp.diff(weights["idle"][:, 1:, 1:], axis=0), axis=(1, 2))
         return sizes[10:].sum() / sizes[9]

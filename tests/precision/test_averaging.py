@@ -148,10 +148,14 @@ def test_calls_that_only_accumulate_do_not_count(holding_back):
     assert_close(gradtx.averaged_params(state), -13.77, atol=0.005)
 
 
-@pytest.mark.parametrize("skipping", [gradtx.skip_nonfinite, lambda tx: optax.apply_if_finite(tx, 9)])
+@pytest.mark.parametrize(
+    "skipping", [gradtx.skip_nonfinite, lambda tx: optax.apply_if_finite(tx, 9)]
+)
 def test_skipped_steps_do_not_count(skipping):
     with lenient():
-        _, state = train(averaged(skipping(gradtx.sgd(1.0))), 0.0, jnp.array([1, np.nan, np.inf, 1]))
+        _, state = train(
+            averaged(skipping(gradtx.sgd(1.0))), 0.0, jnp.array([1, np.nan, np.inf, 1])
+        )
     assert_close(gradtx.averaged_params(state), mean_of([-1, -2], 0.8))
 
 

@@ -11,11 +11,11 @@ import optax
 
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_array, is_trainable, widen
-from gradtx.checkpoint.conversion import master_like, moment_like
-from gradtx.checkpoint.optax_states import as_accumulate, as_factored, foreign_declaration
 from gradtx.combinators.accumulation import AccumulateState
 from gradtx.engine.state import Role, declaration_of, instances
 from gradtx.engine.storage import MomentTree, elements
+from gradtx.migration.conversion import master_like, moment_like
+from gradtx.migration.optax_states import as_accumulate, as_factored, foreign_declaration
 from gradtx.optimizers.sgd import MOMENTUM
 from gradtx.precision.averaging import restarted_at
 from gradtx.precision.master_weights import MASTER_WEIGHTS, MasterWeightsState

@@ -1,0 +1,1 @@
+"""Carrying a running optimizer's state into another optimizer, format or model."""
