@@ -7,15 +7,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_array, is_trainable, widen
 from gradtx.combinators.accumulation import AccumulateState
-from gradtx.engine.state import Role, declaration_of, instances
+from gradtx.engine.state import MOMENTS, Role, declaration_of, instances
 from gradtx.engine.storage import MomentTree, elements
 from gradtx.migration.conversion import master_like, moment_like
-from gradtx.migration.optax_states import as_accumulate, as_factored, foreign_declaration
+from gradtx.migration.new_elements import grown_like, has_grown, typical_size
+from gradtx.migration.optax_states import (
+    as_accumulate,
+    as_factored,
+    foreign_declaration,
+    without_scheduled_values,
+)
+from gradtx.optimizers.learning_rate import ConstantRateState
 from gradtx.optimizers.sgd import MOMENTUM
 from gradtx.precision.averaging import restarted_at
 from gradtx.precision.master_weights import MASTER_WEIGHTS, MasterWeightsState
@@ -34,6 +42,10 @@ class _Entry(NamedTuple):
     kind: str
     role: Role
     value: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return jnp.shape(elements(self.value))
 
     @property
     def is_count(self) -> bool:
@@ -120,11 +132,11 @@ def _match_moments(new: list[_Entry], old: list[_Entry]) -> _Pairs:
             )
             pairs += zip(takers, givers, strict=True)
     for taker, giver in pairs:
-        shape, was = jnp.shape(elements(taker.value)), jnp.shape(elements(giver.value))
+        shape, was = taker.shape, giver.shape
         # Optax drops the axis along which a factor has size 1.
         fitting = [shape] + [shape[:a] + shape[a + 1 :] for a, n in enumerate(shape) if n == 1]
         checks.require(
-            was in fitting,
+            was in fitting or (taker.role in MOMENTS and has_grown(was, shape)),
             f'"{taker.name}" had shape {was} and now has {shape}. '
             "To start it afresh, name it in drop.",
         )
@@ -172,7 +184,36 @@ def _counts(
 
 
 def _carried(entry: _Entry, value: Any) -> Any:
-    return (master_like if entry.kind == MASTER_WEIGHTS else moment_like)(entry.value, value)
+    convert = master_like if entry.kind == MASTER_WEIGHTS else moment_like
+    if has_grown(jnp.shape(elements(value)), entry.shape):
+        return grown_like(entry.value, value, convert, is_square=entry.role == "square")
+    return convert(entry.value, value)
+
+
+def _squares_of_new_leaves(new: list[_Entry], pairs: _Pairs) -> dict[tuple[Keys, str], Any]:
+    """Second moments for the leaves that join a transform whose other leaves continue."""
+    carried, others = {id(taker) for taker, _ in pairs}, collections.defaultdict(list)
+    for taker, giver in pairs:
+        if taker.role == "square":
+            others[taker.place].append(giver.value)
+    fresh = [e for e in new if e.role == "square" and id(e) not in carried and e.place in others]
+    sizes = {place: typical_size(others[place]) for place in {entry.place for entry in fresh}}
+    return {e[:2]: jnp.full_like(elements(e.value), sizes[e.place], jnp.float32) for e in fresh}
+
+
+def _check_the_rate_is_kept(new_state: Any, old: list[_Entry], pairs: _Pairs) -> None:
+    """An injected learning rate may have been lowered by hand, which only the state shows."""
+    carried = {id(giver) for _, giver in pairs}
+    constants = [
+        unbox(state.last_rate) for state in instances(new_state, ConstantRateState).values()
+    ]
+    for entry in old:
+        if entry.name == "hyperparams/learning_rate" and id(entry) not in carried and constants:
+            checks.require(
+                any(np.allclose(np.float32(entry.value), rate, 2**-7, 0) for rate in constants),
+                f"the old state holds a learning rate of {entry.value}, and the new optimizer has "
+                f'{constants[0]}. Build it with the old rate, or pass drop="{entry.name}".',
+            )
 
 
 def _with_run_of(new: TrainState, old: TrainState) -> TrainState:
@@ -214,8 +255,8 @@ def adopt_state(
 
     Use it after editing a chain, to move a running job from Optax, or to move one between 32, 16
     and 8 bits. A moment goes to the transform of its kind that has the same parameter. Schedules
-    continue from the old step. What has no old counterpart stays fresh. It refuses to guess, and
-    to lose a moment unasked.
+    continue from the old step, and `optax.inject_hyperparams` keeps its values. A leaf may have
+    gained rows at the end of one axis. It refuses an ambiguous match, and to lose a moment unasked.
 
     Args:
         new_state: What the new optimizer's `init` returned for the current parameters.
@@ -242,7 +283,7 @@ def adopt_state(
     if instances(new_state, AccumulateState):
         old_state = _converted(old_state, new_state, optax.MultiStepsState, as_accumulate)
     old_state = _converted(old_state, new_state, optax.FactoredState, as_factored)
-    new, old = _entries(new_state), _entries(old_state)
+    new, old = _entries(new_state), _entries(without_scheduled_values(old_state))
     kept = [entry for entry in old if not entry.is_count]
     for glob in globs:
         dropped = {id(e) for e in old if e.field == glob or fnmatch.fnmatchcase(e.name, glob)}
@@ -250,7 +291,8 @@ def adopt_state(
         kept = [entry for entry in kept if id(entry) not in dropped]
     pairs = _match_moments([entry for entry in new if not entry.is_count], kept)
     _check_nothing_is_lost(old_state, kept, pairs)
-    values = {taker[:2]: giver.value for taker, giver in pairs}
+    _check_the_rate_is_kept(new_state, kept, pairs)
+    values = {taker[:2]: giver.value for taker, giver in pairs} | _squares_of_new_leaves(new, pairs)
     values |= {entry[:2]: count for entry, count in _counts(new, old, pairs, step)}
     for entry in (e for e in new if e.role == "examples"):
         if examples is not None:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.base.dtypes import is_trainable
 from gradtx.engine.storage import Place, Quantized
 from gradtx.precision.corrections import corrected, correction_of, is_correction
 from gradtx.precision.quantization import in_full, quantize
@@ -23,7 +24,9 @@ def _copy(template: Any, value: Any, dtype: Any = None) -> jax.Array:
 def moment_like(template: Any, value: Any) -> Any:
     """A copy of `value` in the format of `template`."""
     if not isinstance(template, Quantized):
-        return _copy(template, in_full(value))
+        # An injected weight decay of 0 is an integer, and the value that replaces it may not be.
+        is_wider = is_trainable(value := in_full(value)) and not is_trainable(template)
+        return _copy(template, value, jnp.result_type(value) if is_wider else None)
     if not isinstance(value, Quantized):
         wide = _copy(template.codes, value, jnp.float32)
         value = quantize(wide, Place.whole(wide.shape), np.uint32(0))

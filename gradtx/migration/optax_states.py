@@ -9,7 +9,7 @@ import optax
 from gradtx.base import MaskedNode, PyTree
 from gradtx.base.dtypes import widen
 from gradtx.combinators.accumulation import AccumulateState
-from gradtx.engine.state import Declaration, Role
+from gradtx.engine.state import MOMENTS, Declaration, Role
 from gradtx.optimizers.adafactor import FactoredState
 from gradtx.optimizers.sgd import MOMENTUM
 from gradtx.tree.paths import unbox
@@ -17,6 +17,8 @@ from gradtx.tree.paths import unbox
 # By name, because Optax keeps some of these classes private.
 _KINDS = {
     "EmaState": "ema",
+    "InjectHyperparamsState": "inject_hyperparams",
+    "InjectStatefulHyperparamsState": "inject_hyperparams",
     "MuonState": "muon",
     "ScaleByAdamState": "adam",
     "ScaleByRmsState": "rmsprop",
@@ -26,7 +28,7 @@ _KINDS = {
     "ScaleByRssState": "adagrad",
     "TraceState": MOMENTUM,
 }
-_SETTINGS = ("hyperparams", "ns_coeffs")
+_ROLES: dict[str, Role] = {"hyperparams": "statistic", "ns_coeffs": "setting", "nu": "square"}
 
 
 def foreign_declaration(state: Any) -> Declaration:
@@ -40,13 +42,30 @@ def foreign_declaration(state: Any) -> Declaration:
             return "inner"
         if isinstance(state, optax.ApplyIfFiniteState):
             return "statistic"
-        return "setting" if field in _SETTINGS else "moment"
+        return _ROLES.get(field, "moment")
 
     roles = {field: role(field, value) for field, value in state._asdict().items()}
     if "count" in roles:
-        roles["count"] = "count" if list(roles.values()).count("moment") > 1 else "step"
+        roles["count"] = "count" if sum(role in MOMENTS for role in roles.values()) > 1 else "step"
     is_optax = type(state).__module__.startswith("optax.")
     return Declaration(_KINDS.get(name, name) if is_optax else name, roles)
+
+
+def without_scheduled_values(state: Any) -> Any:
+    """`state` with only those injected hyperparameters that are constants, or were set by hand."""
+
+    def is_injected(node: Any) -> bool:
+        return isinstance(node, optax.InjectStatefulHyperparamsState)
+
+    def constants(node: Any) -> Any:
+        if not is_injected(node):
+            return node
+        own = {k: x for k, x in node.hyperparams.items() if k not in node.hyperparams_states}
+        return node._replace(
+            hyperparams=own, inner_state=without_scheduled_values(node.inner_state)
+        )
+
+    return jax.tree.map(constants, state, is_leaf=is_injected)
 
 
 def as_accumulate(state: optax.MultiStepsState) -> AccumulateState:

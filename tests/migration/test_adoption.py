@@ -2,6 +2,7 @@ import collections
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -107,8 +108,10 @@ def test_it_refuses_to_guess_or_to_lose_a_moment(new, old, message, way_out):
 
 def test_other_refusals():
     tx = gradtx.adam(0.1)
-    with pytest.raises(ValueError, match=r'"mu" had shape \(2,\) and now has \(3,\)'):
-        gradtx.adopt_state(tx.init(jnp.ones(3)), tx.init(jnp.ones(2)))
+    with pytest.raises(ValueError, match=r'"mu" had shape \(3,\) and now has \(2,\)'):
+        gradtx.adopt_state(tx.init(jnp.ones(2)), tx.init(jnp.ones(3)))
+    with pytest.raises(ValueError, match=r'"mu" had shape \(2, 2\) and now has \(3, 3\)'):
+        gradtx.adopt_state(tx.init(jnp.ones((3, 3))), tx.init(jnp.ones((2, 2))))
     with pytest.raises(TypeError, match="Restore a checkpoint into that first"):
         gradtx.adopt_state(tx.init(0.0), {"0": {"count": 1, "mu": 0.0, "nu": 0.0}})
     with pytest.raises(ValueError, match='drop="m" matches nothing'):
@@ -153,3 +156,80 @@ def test_a_declared_state_is_matched_by_its_kind_and_not_by_its_name():
     assert_equal(tuple(gradtx.adopt_state(with_kind("mine", "New")(*zeros), old)), tuple(old))
     with pytest.raises(ValueError, match="would be lost"):
         gradtx.adopt_state(with_kind("other", "Old")(*zeros), old)
+
+
+def injected(library, rate=0.1):
+    return optax.inject_hyperparams(library.adamw)(rate, weight_decay=0)
+
+
+def lowered_by_hand():
+    tx = injected(optax)
+    _, state = tx.update(1.0, tx.init(2.0), 2.0)
+    return optax.tree.set(state, learning_rate=jnp.float32(0.001), weight_decay=jnp.float32(0.5))
+
+
+@pytest.mark.parametrize(
+    ("drop", "step"),
+    [((), -0.002), ("hyperparams/weight_decay", -0.001), ("hyperparams", -0.1)],
+    ids=str,
+)
+def test_injected_values_that_were_set_by_hand_are_carried(drop, step):
+    tx = injected(gradtx)
+    state = gradtx.adopt_state(tx.init(2.0), lowered_by_hand(), drop=drop)
+    assert_close(tx.update(1.0, state, 2.0)[0], step, rtol=1e-4, atol=0)
+
+
+def test_an_injected_schedules_last_value_does_not_replace_a_constant():
+    state = adopted(injected(gradtx, 0.5), injected(optax, RATE))
+    assert state.hyperparams["learning_rate"] == 0.5
+
+
+def test_an_injected_rate_is_not_lost_to_another_constant():
+    with pytest.raises(ValueError, match=r"learning rate of 0.001.* has 0.1.*pass drop="):
+        gradtx.adopt_state(gradtx.adam(0.1).init(2.0), lowered_by_hand())
+    for rate, drop in (0.001, ()), (0.1, "hyperparams/learning_rate"):
+        tx = gradtx.adam(rate)
+        state = gradtx.adopt_state(tx.init(2.0), lowered_by_hand(), drop=drop)
+        assert_close(tx.update(1.0, state)[0], -rate, rtol=1e-4, atol=0)
+
+
+def steps_on_ones(tx, params, state, count):
+    ones = jax.tree.map(jnp.ones_like, params)
+    return jax.lax.scan(lambda s, _: tx.update(ones, s, params)[::-1], state, length=count)
+
+
+@pytest.mark.parametrize(
+    ("library", "bits", "width", "error"),
+    [(optax, 32, 4, 1e-3), (gradtx, 32, 4, 1e-3), (gradtx, 8, 512, 0.35)],
+    ids=["from Optax", "float32", "8 bits"],
+)
+@pytest.mark.parametrize("drop", [(), "*/embed"], ids=["grown", "dropped"])
+def test_new_rows_and_leaves_step_no_further_than_old_ones(library, bits, width, error, drop):
+    old_tx, tx = (lib.adam(1.0) for lib in (library, gradtx))
+    if bits == 8:
+        old_tx = tx = gradtx.narrow_moments(tx, 8)
+    old = {"embed": jnp.zeros((8, width)), "head": jnp.zeros(3)}
+    new = old | {"embed": jnp.zeros((10, width)), "thawed": jnp.zeros(2)}
+    state, _ = steps_on_ones(old_tx, old, old_tx.init(old), 2000)
+    _, steps = steps_on_ones(tx, new, gradtx.adopt_state(tx.init(new), state, drop=drop), 100)
+    carried = steps["head"] if drop else steps["embed"][:, :8].mean(-1)
+    assert_close(carried, np.full(carried.shape, -1), rtol=error / 2)
+    for leaf in ("embed", "thawed"):
+        means = -steps[leaf].mean(-1)
+        assert 1 - error < means[-1].min() <= means.max() < 1 + error
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+def test_grown_leaves_keep_their_master_weights_and_averages_on_a_mesh(bits):
+    tx = gradtx.average_weights(gradtx.adagrad(1e-3), 0.9)
+    tx = tx if bits == 32 else gradtx.narrow_moments(tx, 8)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        old = jax.device_put(jnp.ones((64, 64), jnp.bfloat16), jax.P("x"))
+        old, state = train(tx, old, old[None])
+        new = jax.device_put(np.concatenate([old, np.full((2, 64), 3, old.dtype)]), jax.P("x"))
+        fresh = tx.init(new)
+        state, grown = jax.device_get(state), gradtx.adopt_state(fresh, state)
+    for before, first, after in zip(*map(jax.tree.leaves, (state, fresh, grown)), strict=True):
+        assert after.sharding.is_equivalent_to(first.sharding, after.ndim)
+        if after.ndim:
+            assert_equal(after, np.concatenate([before, np.asarray(first)[64:]]))
