@@ -53,6 +53,18 @@ if __name__ == "__main__":
         dp.step(
             state, list(gradtx.minibatches(np.float32([1] * 4 + [0, 0, 9]), 4, shuffle=False))[-1]
         )
+    state, _ = dp.step(state, np.ones(3, "f"))
+    # In each of these, the first process repeats the batch of the step before.
+    for other, cause in [
+        (np.ones(2, "f"), r"batches of \[2, 3\] examples"),
+        (np.ones(0, "f"), r"batches of \[0, 3\] examples"),
+        (np.ones((3, 2), "f"), "different shapes or dtypes"),
+        (np.ones(3, "i"), "different shapes or dtypes"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            dp.step(state, other if process else np.ones(3, "f"))
+    state, _ = dp.step(state, np.ones(3, "f"))
+    assert_close((state.step, state.params), (2, 0.36))
     print("uneven")
     with pytest.raises(ValueError, match="different numbers of batches"):
         dp.evaluate(state, [np.ones(2)] * (1 + process))

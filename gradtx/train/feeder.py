@@ -1,10 +1,13 @@
 """Turning each process's examples into a batch on the mesh."""
 
+import contextlib
 import functools
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -27,27 +30,45 @@ class Feeder:
         self._devices = size_of(axes, mesh.shape)
         self._processes = len({device.process_index for device in mesh.devices.flat})
         self._replicate = jax.jit(lambda sizes: sizes, out_shardings=self._whole)
-        self._last_size = 0
 
     def batch(self, batch: PyTree, microbatches: int) -> PyTree:
         """The global batch."""
         processes = self._feeding_processes(batch)
-        if processes > 1:
-            self._compare_sizes(self._own_size(batch))
-        size = batch_size_of(self._caller, batch) * processes
-        check_divides(self._caller, size, self._devices, microbatches)
-        return jax.tree.map(self._place, batch)
+        with self._comparing_shapes(batch) if processes > 1 else contextlib.nullcontext():
+            size = batch_size_of(self._caller, batch) * processes
+            check_divides(self._caller, size, self._devices, microbatches)
+            return jax.tree.map(self._place, batch)
 
-    def _compare_sizes(self, size: int) -> None:
-        """Sizes can come to differ only when one changes, and only that process waits to see."""
-        own = np.full(self._devices // self._processes, size, np.int32)
-        sizes, changed = self._replicate(self._place(own)), size != self._last_size
-        if changed and len(found := np.unique(np.asarray(sizes))) > 1:
+    @contextlib.contextmanager
+    def _comparing_shapes(self, batch: PyTree) -> Iterator[None]:
+        """Raise on every process, or on none. One that went on alone would hang in a collective.
+
+        Any process's batch may change at any step, so each must wait for the others' shapes. It
+        does so after the block, whose transfers then overlap with the step before.
+        """
+        leaves = jax.tree.leaves(batch)
+        shapes = [(np.shape(leaf), str(jnp.result_type(leaf))) for leaf in leaves]
+        examples = np.shape(leaves[0])[0] if np.ndim(leaves[0]) else 0
+        own = np.uint32([examples, zlib.crc32(repr(shapes).encode())])
+        rows = np.tile(own, (self._devices // self._processes, 1))
+        gathered = self._replicate(self._place(rows))
+        try:
+            yield
+        finally:
+            self._refuse_differences(np.asarray(gathered), shapes)
+
+    def _refuse_differences(self, rows: np.ndarray, shapes: list[Any]) -> None:
+        sizes, digests = map(np.unique, rows.T)
+        if len(sizes) > 1:
             raise ValueError(
-                f"{self._caller}: the processes gave batches of {found.tolist()} examples. Give "
+                f"{self._caller}: the processes gave batches of {sizes.tolist()} examples. Give "
                 'each the same number. For an epoch\'s last batch, give minibatches last="drop".'
             )
-        self._last_size = size
+        if len(digests) > 1:
+            raise ValueError(
+                f"{self._caller}: the processes gave batches of different shapes or dtypes. This "
+                f"one's are {shapes}. Pad every process's sequences to the same length."
+            )
 
     def whole_batches(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
         """Batches of any sizes as global ones. One that does not split evenly is replicated."""
