@@ -3,19 +3,20 @@
 import argparse
 import os
 import signal
-import sys
 
 import jax
 
 
 def die_in_the_commit_of(number):
-    """Be killed with a checkpoint's data on disk, just before its folder gets its final name."""
+    """Be killed with a checkpoint's data on disk, just before its manifest is written."""
+    from gradtx.checkpoint import manifest
 
-    def watch(event, arguments):
-        if event == "os.rename" and os.fspath(arguments[1]).endswith(f"gradtx_{number}"):
+    def write_or_die(folder, *rest, write=manifest.write):
+        if folder.name == f"gradtx_{number}":
             os.kill(os.getpid(), signal.SIGKILL)
+        write(folder, *rest)
 
-    sys.addaudithook(watch)
+    manifest.write = write_or_die
 
 
 def join(port, process):

@@ -1,1 +1,1 @@
-"""Saving, restoring and migrating state."""
+"""Saving and restoring state."""

@@ -50,7 +50,8 @@ def save(
 
     The checkpoint appears whole or not at all. Older ones are removed only once it has been read
     back. From its first save until it exits, a program is the directory's only writer. With
-    several processes, all must call this, with a directory that they share.
+    several processes, all must call this, with a directory that they share. A run that starts
+    over, at a `step` that the directory's checkpoints have passed, is refused.
 
     Args:
         directory: Where a run's checkpoints go: a local folder, or a `gs://` URL.
@@ -76,7 +77,7 @@ def save(
 
         job = writer.Save(directory, state, step, keep=keep, for_good=for_good)
         saves.start(job.run)
-        if not (background and saves.FINISHES_AT_EXIT):
+        if not background:
             saves.wait()
     return job.number
 

@@ -6,13 +6,9 @@ import ctypes
 import functools
 import multiprocessing
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable
-
-# These releases start no thread once the program has ended, and Orbax needs new ones to write.
-FINISHES_AT_EXIT = not (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
 
 # One save at a time bounds the host's memory, and keeps the processes' messages in order.
 turn = threading.RLock()

@@ -1,22 +1,26 @@
-"""The checkpoints in a run's directory: naming, finding and removing them."""
+"""The checkpoints in a run's directory: naming, finding and removing them.
+
+A folder is written under its final name, and becomes a checkpoint when its last files appear. No
+folder is ever renamed: a bucket cannot do that, and one that is mounted moves the files one by one.
+"""
 
 import os
 import re
 from typing import NamedTuple
 
-import orbax.checkpoint as ocp
 from etils import epath
 
 from gradtx.base import checks
-from gradtx.checkpoint.location import children, is_bucket
+from gradtx.checkpoint.location import children, durable_file, is_bucket
 
 ARRAYS = "arrays"
 MANIFEST = "manifest/metadata"
 KEEP = "keep"
 
 _NAME = re.compile(r"gradtx_(\d+)(?:_step_(\d+))?")
-_UNFINISHED = ocp.path.atomicity_types.TMP_DIR_SUFFIX
-_COMMITTED = ocp.path.atomicity_types.COMMIT_SUCCESS_FILE
+# Orbax's names. Saves by gradtx 0.3 that were killed left folders with the suffix.
+_COMMITTED = "commit_success.txt"
+_TEMPORARY = ".orbax-checkpoint-tmp"
 _SIGNS_OF_ORBAX = ("_CHECKPOINT_METADATA", "_METADATA", "default", "checkpoint")
 
 
@@ -37,9 +41,29 @@ def _named(directory: epath.Path) -> list[Folder]:
     return sorted(found, key=lambda folder: folder.number)
 
 
+def _has(folder: epath.Path, file: str) -> bool:
+    # Unlike `exists`, a listing does not take a failure of the storage for a missing file.
+    return folder / file in children((folder / file).parent)
+
+
 def _is_finished(path: epath.Path) -> bool:
-    """Orbax commits by a rename on a disk, and by a last file in a bucket."""
-    return not is_bucket(path) or any(file.name == _COMMITTED for file in children(path))
+    """On a disk either file will do, so that the loss of one is never taken for a killed save."""
+    if is_bucket(path):
+        return _has(path, _COMMITTED)
+    return os.path.islink(path) or _has(path, _COMMITTED) or _has(path, MANIFEST)
+
+
+def commit(path: epath.Path) -> None:
+    """The last step of a save, after its manifest."""
+    durable_file(path / _COMMITTED).write("", "This checkpoint is complete.\n").result()
+
+
+def keep_for_good(path: epath.Path) -> bool:
+    """Spare a checkpoint from removal. Returns False if it was in no danger."""
+    if os.path.islink(path) or _has(path, KEEP):
+        return False
+    durable_file(path / KEEP).write("", "Kept for good.\n").result()
+    return True
 
 
 def finished(directory: epath.Path) -> list[Folder]:
@@ -74,13 +98,10 @@ def restorable(directory: epath.Path) -> list[Folder]:
 
 def remove(path: epath.Path) -> None:
     """Make a checkpoint unfinished first, so that a kill never leaves half of one to be found."""
-    if is_bucket(path):
-        (path / _COMMITTED).unlink(missing_ok=True)
-        (path / MANIFEST).unlink(missing_ok=True)
-    elif os.path.islink(path):  # another run's checkpoint, from which this one branched
+    if os.path.islink(path):  # another run's checkpoint, from which this one branched
         return path.unlink()
-    elif path.exists() and not path.name.endswith(_UNFINISHED):
-        path = path.rename(path.parent / (path.name + _UNFINISHED))
+    (path / _COMMITTED).unlink(missing_ok=True)
+    (path / MANIFEST).unlink(missing_ok=True)
     if children(path) or path.exists():
         path.rmtree()
 
@@ -88,16 +109,14 @@ def remove(path: epath.Path) -> None:
 def remove_leftovers(directory: epath.Path) -> None:
     """What killed saves left. A bucket's folder that has a manifest may be somebody's upload."""
     for path in children(directory):
-        if is_bucket(path):
-            if _NAME.fullmatch(path.name) and not (
-                _is_finished(path) or (path / MANIFEST).exists()
-            ):
+        if _NAME.fullmatch(path.name):
+            if not (_is_finished(path) or _has(path, MANIFEST)):
                 remove(path)
-        elif path.name.endswith(_UNFINISHED) and _NAME.fullmatch(path.stem):
+        elif _NAME.fullmatch(path.name.removesuffix(_TEMPORARY)):
             remove(path)
 
 
-def remove_older(directory: epath.Path, keep: int) -> None:
-    for folder in finished(directory)[:-keep]:
-        if all(file.name != KEEP for file in children(folder.path)):
+def remove_unless_kept(folders: list[Folder]) -> None:
+    for folder in folders:
+        if not _has(folder.path, KEEP):
             remove(folder.path)

@@ -49,7 +49,10 @@ def token() -> str:
 
 def _read(directory: epath.Path) -> tuple[dict[str, Any], bytes]:
     found = durable_file(directory / FILE).read("").result()
-    return json.loads(found.value or "{}"), found.stamp.generation
+    # Writers replace the file whole, so only a crash leaves it garbled. It then names nobody.
+    with contextlib.suppress(ValueError):
+        return json.loads(found.value), found.stamp.generation
+    return {}, found.stamp.generation
 
 
 def holder(directory: epath.Path) -> str | None:
@@ -60,13 +63,17 @@ def _write(directory: epath.Path, generation: bytes) -> bool:
     """Name this process as the writer, unless the file has changed since it was read."""
     record = _identity(os.getpid()) | {"directory": str(directory), "renewed": time.time()}
     file = durable_file(directory / FILE)
-    return bool(file.write("", json.dumps(record), if_equal=generation).result().generation)
+    written = file.write("", json.dumps(record), if_equal=generation).result()
+    # A write that landed and was then retried reports a conflict with itself.
+    return bool(written.generation) or holder(directory) == token()
 
 
 def _is_alive(record: dict[str, Any], directory: epath.Path) -> bool | None:
     """Whether the writer still runs, or None if only its renewals can tell."""
     own = _identity(os.getpid())
     if (record["host"], record["namespace"]) == (own["host"], own["namespace"]):
+        if record["pid"] == own["pid"]:  # the program that this one replaced by `os.execv`
+            return False
         try:
             process = psutil.Process(record["pid"])
             reused = abs(process.create_time() - record["started"]) > 2

@@ -68,10 +68,13 @@ def children(folder: epath.Path) -> list[epath.Path]:
     if is_bucket(folder) and hasattr(folder._backend, "fs"):
         # gcsfs keeps a listing for ever, and does not see what TensorStore or other hosts write.
         folder._backend.fs(folder).invalidate_cache()
+    # If TensorFlow is installed, epath lists buckets with it, and passes its errors on as they are.
+    tf = getattr(folder._backend, "tf", None)
+    missing = (FileNotFoundError, tf.errors.NotFoundError) if tf else FileNotFoundError
     try:
         # A bucket may list a folder's own placeholder.
         return sorted(path for path in folder.iterdir() if path != folder)
-    except FileNotFoundError:
+    except missing:
         return []
 
 

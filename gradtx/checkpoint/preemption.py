@@ -16,6 +16,7 @@ from gradtx.sharding.hosts import reached_preemption
 class _Notice:
     has_come: bool = False
     last_step: int | None = None
+    steps_seen: int = 0
     gaps: int = 0
 
 
@@ -51,12 +52,15 @@ def preempted(step: checks.Whole) -> bool:
         >>> gradtx.preempted(1)
         False
     """
-    # JAX's service agrees on one step, and a loop that passes over it would never stop.
+    # The processes agree to stop at the next call, so a rare call would come too late.
     skipped = _notice.last_step is not None and step > _notice.last_step + 1
+    _notice.steps_seen += step != _notice.last_step
     _notice.last_step, _notice.gaps = step, _notice.gaps + 1 if skipped else 0
     checks.require(_notice.gaps < 2, "call it at every step, not only when a save is due.")
     if jax.distributed.is_initialized():
-        _notice.has_come |= reached_preemption(step)
+        # JAX's service stops at exactly the largest number reported so far plus 1. For a signal
+        # before the first call that is 1, which a resumed run's own steps would never reach.
+        _notice.has_come |= reached_preemption(_notice.steps_seen)
     else:
         _listen()
     return _notice.has_come

@@ -10,7 +10,7 @@ from etils import epath
 
 from gradtx.base import PyTree, checks
 from gradtx.base.extras import is_instance
-from gradtx.checkpoint import arrays, files, folders, format_1, leaves, location, manifest
+from gradtx.checkpoint import arrays, files, folders, format_1, leaves, lineage, location, manifest
 from gradtx.checkpoint.agreement import on_all
 from gradtx.checkpoint.chunks import Shape
 from gradtx.checkpoint.folders import Folder
@@ -66,6 +66,7 @@ def restore(
         return restore(directory, target, number=None, step=None, partial=partial, missing_ok=False)
     with _advising(chosen.path, way_out):
         format_1.compare(sums)
+    lineage.note_restore(chosen, common[-1])
     return tree.replace(values)
 
 

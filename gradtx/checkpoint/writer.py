@@ -1,6 +1,5 @@
 """One save, from the copy of the state to the removal of older checkpoints."""
 
-import asyncio
 import contextlib
 import hashlib
 import os
@@ -9,10 +8,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 
 from gradtx.base import PyTree, checks
-from gradtx.checkpoint import arrays, chunks, files, folders, lease, leaves, location, manifest
+from gradtx.checkpoint import (
+    arrays,
+    chunks,
+    files,
+    folders,
+    lease,
+    leaves,
+    lineage,
+    location,
+    manifest,
+)
 from gradtx.checkpoint.agreement import is_primary, on_all, on_primary
 from gradtx.checkpoint.arrays import Outgoing
 from gradtx.checkpoint.manifest import Entry, Manifest
@@ -47,9 +55,8 @@ class Save:
             token, self.number = on_primary(self._claim)
             if token and jax.process_count() > 1:
                 on_all(lambda: self._see(token))
-        path = self._directory / folders.name(self.number, step)
-        kind = ocp.path.atomicity_defaults.get_default_temporary_path_class(path)
-        self._folder = kind.from_final(path)
+        on_primary(lambda: lineage.protect_other_runs(self._directory, step))
+        self._folder = self._directory / folders.name(self.number, step)
 
     def _take(self, directory: str | os.PathLike[str], state: PyTree) -> dict[str, Any]:
         self._directory = location.parse(directory)
@@ -91,17 +98,17 @@ class Save:
         try:
             with self._storage():
                 self._write_and_commit()
+            lineage.note_save(folders.Folder(self.number, self._step, self._folder))
             if (keep := self._keep) is not None:
                 with self._storage():
                     on_primary(lambda: self._remove_older(keep))
         except Exception as error:
-            error.add_note(f"This was the save of {self._folder.get_final()}.")
+            error.add_note(f"This was the save of {self._folder}.")
             raise
         finally:
             self._snapshots.clear()
 
     def _write_and_commit(self) -> None:
-        unfinished = self._folder.get()
         try:
             outgoing = self._lay_out(on_all(self._describe_local_values))
             on_primary(self._create)
@@ -113,12 +120,12 @@ class Save:
             # Committed before it is read back, because a preempted job may have no time for that.
             on_primary(lambda: self._commit(entries, reports))
         except Exception:
-            self._discard(unfinished)
+            self._discard()
             raise
         try:
             on_all(lambda: self._read_back(written))
         except (OSError, ValueError):
-            self._discard(self._folder.get_final())
+            self._discard()
             raise
 
     def _describe_local_values(self) -> list[tuple[chunks.Shape, str, str]]:
@@ -159,18 +166,17 @@ class Save:
     def _create(self) -> None:
         lease.renew(self._directory)
         folders.remove_leftovers(self._directory)
-        asyncio.run(self._folder.create())
         if not location.is_bucket(self._directory):
-            (self._folder.get() / folders.ARRAYS).mkdir()
+            (self._folder / folders.ARRAYS).mkdir(parents=True)
 
     def _write(self, outgoing: list[Outgoing]) -> tuple[list[dict[int, str]], dict[str, Any]]:
-        folder = self._folder.get() / folders.ARRAYS
+        folder = self._folder / folders.ARRAYS
         # Orbax refuses an empty array, of which the manifest says all there is to say.
         arrays.write(folder, (each for each in outgoing if all(each.entry.shape)))
         return [each.checksums for each in outgoing], files.data_files(folder, jax.process_index())
 
     def _commit(self, entries: list[Entry], reports: list[Any]) -> None:
-        folder = self._folder.get()
+        folder = self._folder
         for position, entry in enumerate(entries):
             found = {n: crc for sums, _ in reports for n, crc in sums[position].items()}
             every = chunks.chunks_in(chunks.whole(entry.shape), entry.shape, entry.chunk)
@@ -180,14 +186,14 @@ class Save:
             arrays.merge(folder / folders.ARRAYS)
             record |= files.index_files(folder / folders.ARRAYS)
         if self._for_good:
-            location.durable_file(folder / folders.KEEP).write("", "Kept for good.\n").result()
-        manifest.write(folder, Manifest(entries, record, jax.process_count()), self._step)
+            folders.keep_for_good(folder)
         lease.renew(self._directory)
-        asyncio.run(self._folder.finalize())
+        manifest.write(folder, Manifest(entries, record, jax.process_count()), self._step)
+        folders.commit(folder)
 
     def _read_back(self, written: list[tuple[int, set[chunks.Box]]]) -> None:
         """Each process reads what it wrote, by the way that `restore` will take."""
-        folder = self._folder.get_final()
+        folder = self._folder
         try:
             entries = manifest.read(folder).entries
             reader = arrays.Reader(folder / folders.ARRAYS)
@@ -195,13 +201,13 @@ class Save:
         except manifest.Damage as damage:
             raise OSError(f"save: {folder} does not read back as written: {damage}.") from damage
 
-    def _discard(self, path: Any) -> None:
+    def _discard(self) -> None:
         # The save's own error is the one to raise. A full disk has no room to renew the lease.
         with contextlib.suppress(OSError, ValueError):
             if is_primary() and lease.holder(self._directory) == lease.token():
-                folders.remove(path)
+                folders.remove(self._folder)
 
     def _remove_older(self, keep: int) -> None:
         # On a disk this also flushes the directory, and with it the new checkpoint's name.
         lease.renew(self._directory)
-        folders.remove_older(self._directory, keep)
+        folders.remove_unless_kept(lineage.oldest_first(self._directory)[:-keep])

@@ -3,8 +3,10 @@
 It has a process to itself, so that no thread outlives the stand-in and reaches for a real bucket.
 """
 
+import importlib.machinery
 import os
 import sys
+import types
 from pathlib import Path
 
 import fsspec
@@ -41,9 +43,47 @@ def refuse_the_network(event, arguments):
     assert event not in ("socket.connect", "socket.getaddrinfo"), arguments
 
 
-def install():
+def tensorflow():
+    """What epath uses of TensorFlow, if it finds that installed. Its errors are no OSErrors."""
+    bucket, module = Bucket(), types.ModuleType("tensorflow")
+
+    class NotFoundError(Exception):
+        pass
+
+    def raising(function):
+        def call(path, *args):
+            try:
+                return function(os.fspath(path), *args)
+            except FileNotFoundError as error:
+                raise NotFoundError(error) from None
+
+        return call
+
+    def listdir(path):
+        return [os.path.basename(name) for name in bucket.ls(path, detail=False)]
+
+    calls = {
+        "GFile": bucket.open,
+        "exists": bucket.exists,
+        "isdir": bucket.isdir,
+        "listdir": listdir,
+        "glob": lambda pattern: [f"gs://{name}" for name in bucket.glob(pattern)],
+        "makedirs": bucket.makedirs,
+        "remove": bucket.rm,
+        "rmtree": lambda path: bucket.rm(path, recursive=True),
+    }
+    module.__spec__ = importlib.machinery.ModuleSpec("tensorflow", None)
+    module.errors = types.SimpleNamespace(
+        NotFoundError=NotFoundError, FailedPreconditionError=type("Other", (Exception,), {})
+    )
+    gfile = types.SimpleNamespace(**{name: raising(call) for name, call in calls.items()})
+    module.io = types.SimpleNamespace(gfile=gfile)
+    return module
+
+
+def install(has_tensorflow):
     sys.addaudithook(refuse_the_network)
-    os.environ["EPATH_USE_TF"] = "0"
+    sys.modules["tensorflow"] = tensorflow() if has_tensorflow else None
     sys.modules["google.cloud"] = sys.modules["gcsfs"] = None
     fsspec.register_implementation("gcs", Bucket, clobber=True)
     # Setting these fails if Orbax has renamed them.
@@ -80,5 +120,5 @@ def main():
 
 
 if __name__ == "__main__":
-    install()
+    install(has_tensorflow=sys.argv[2] == "tensorflow")
     main()

@@ -1,9 +1,11 @@
 """Kill a run at random moments of its background saves, and compare it with an undisturbed one.
 
-The tests make 4 kills. For 50, run `python -m tests.checkpoint.kills`.
+The run cannot rename folders. The tests make 4 kills.
+For 50, run `python -m tests.checkpoint.kills`.
 """
 
 import collections
+import errno
 import json
 import os
 import random
@@ -14,9 +16,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import gradtx
 from tests.processes import ROOT, free_port
 
 STEPS_A_LIFE = 3
+
+
+def refuse_to_rename_folders(event, arguments):
+    """As on a bucket that is mounted as a folder."""
+    if event == "os.rename" and os.path.isdir(arguments[0]):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
 
 
 def train(directory, steps, processes, port, process):
@@ -25,6 +34,7 @@ def train(directory, steps, processes, port, process):
 
     from tests.worker import join
 
+    sys.addaudithook(refuse_to_rename_folders)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     if processes > 1:
@@ -35,8 +45,6 @@ def train(directory, steps, processes, port, process):
     import grain
     import jax.numpy as jnp
     import numpy as np
-
-    import gradtx
 
     def loss_fn(params, x, key):
         return jnp.mean((x[:, None] * params["w"] - jax.random.normal(key, (1, 2**19))) ** 2)
@@ -112,10 +120,9 @@ def trial(folder, processes, kills, seed):
     seen, directory = set(), folder / "killed"
     for _ in range(kills):
         seen |= record(life(directory, steps, processes, rng))
-        names = [name for name in os.listdir(directory) if name.startswith("gradtx_")]
-        unfinished = sum("." in name for name in names)
-        assert len(names) > unfinished
-        left[f"{len(names) - unfinished} whole, {unfinished} unfinished"] += 1
+        whole = len(gradtx.list_checkpoints(directory))
+        assert whole
+        left[f"{whole} whole, {len(list(directory.glob('gradtx_*'))) - whole} unfinished"] += 1
     outputs = life(directory, steps, processes)
     assert all("step 1 took" not in output for output in outputs), "it started afresh"
     assert seen | record(outputs) == record(life(folder / "undisturbed", steps, processes))

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from gradtx.checkpoint import arrays, background, lease, location
+from gradtx.checkpoint import arrays, lease, location
 from tests.processes import ROOT
 from tests.trees import assert_equal
 
@@ -34,16 +34,6 @@ def gate(monkeypatch):
     event.set()
 
 
-overlaps = pytest.mark.skipif(not background.FINISHES_AT_EXIT, reason="saves block on this Python")
-
-
-def test_a_save_blocks_where_python_could_not_finish_it_at_the_exit(tmp_path, monkeypatch):
-    monkeypatch.setattr(background, "FINISHES_AT_EXIT", False)
-    gradtx.save(tmp_path, {"w": 1}, background=True)
-    assert (tmp_path / "gradtx_1").exists()
-
-
-@overlaps
 def test_training_goes_on_and_cannot_change_what_is_saved(gate, tmp_path):
     dp = gradtx.data_parallel(lambda w, x: jnp.mean((w - x.mean()) ** 2), gradtx.adam(0.1))
     state, _ = dp.step(dp.init(np.ones(2**16, np.float32)), np.zeros(8, np.float32))
@@ -58,7 +48,6 @@ def test_training_goes_on_and_cannot_change_what_is_saved(gate, tmp_path):
     assert_equal(gradtx.restore(tmp_path, {"state": state, "seen": np.ones(3)}), expected)
 
 
-@overlaps
 def test_a_failure_is_raised_by_the_next_save_and_loses_nothing(tmp_path, monkeypatch):
     def fail(*args):
         raise OSError("the disk is gone")
@@ -160,3 +149,37 @@ def test_a_writer_that_was_taken_for_dead_commits_and_removes_nothing(gate, tmp_
     with pytest.raises(OSError, match="is being written by"):
         gradtx.wait_for_saves()
     assert [each.number for each in gradtx.list_checkpoints(tmp_path)] == [1]
+
+
+def test_a_program_that_replaces_itself_is_not_its_own_rival(tmp_path):
+    process = start(
+        """
+        import os
+        gradtx.save(sys.argv[1], {"w": 1}, step=1)
+        again = "import gradtx, sys; gradtx.save(sys.argv[1], {'w': 2}, step=2)"
+        os.execv(sys.executable, [sys.executable, "-c", again, sys.argv[1]])
+        """,
+        tmp_path,
+    )
+    assert (process.communicate(timeout=120)[1], process.returncode) == ("", 0)
+    assert [each.step for each in gradtx.list_checkpoints(tmp_path)] == [1, 2]
+
+
+def test_a_write_of_the_lease_that_lands_and_is_retried_is_no_conflict(tmp_path, monkeypatch):
+    class Retrying:
+        def __init__(self, path):
+            self.file = location.durable_file(path)
+            self.read = self.file.read
+
+        def write(self, *args, **condition):
+            self.file.write(*args, **condition).result()
+            return self.file.write(*args, **condition)
+
+    monkeypatch.setattr(lease, "durable_file", Retrying)
+    assert [gradtx.save(tmp_path, {"w": w}) for w in (1, 2)] == [1, 2]
+
+
+@pytest.mark.parametrize("content", [bytes(200), b"", b'{"token": "ab', b"\xff\xfe\xfd"])
+def test_a_lease_that_a_crash_has_garbled_names_nobody(content, tmp_path):
+    (tmp_path / ".writer").write_bytes(content)
+    assert gradtx.save(tmp_path, {"w": 1}) == 1

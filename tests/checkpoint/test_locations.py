@@ -64,8 +64,9 @@ def test_other_locations_are_refused(directory, cause, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_bucket(tmp_path):
-    launch("tests.checkpoint.bucket", [tmp_path])
+@pytest.mark.parametrize("client", ["fsspec", "tensorflow"])
+def test_a_bucket(client, tmp_path):
+    launch("tests.checkpoint.bucket", [tmp_path, client])
 
 
 def test_a_plain_orbax_run_does_not_start_afresh(tmp_path):

@@ -118,6 +118,7 @@ def test_checkpoints_are_kept_and_found_by_step(tmp_path):
     for step in (0, 10, 20, 30, 40, 50):
         gradtx.save(tmp_path, {"w": step}, step=step, keep_every=30)
     # A run that was rolled back saves a step again, and that one is the latest.
+    gradtx.restore(tmp_path, {"w": 0}, step=30)
     gradtx.save(tmp_path, {"w": -1}, step=30)
     found = gradtx.list_checkpoints(tmp_path)
     assert [(each.number, each.step) for each in found] == [(1, 0), (4, 30), (6, 50), (7, 30)]

@@ -41,7 +41,7 @@ def test_a_run_killed_during_a_save_resumes_on_other_devices(uninterrupted, tmp_
     (output,) = launch("tests.worker", [tmp_path, "--devices=3", "--steps=6"])
     assert "starting at step 2" in output
     assert_ends_like(uninterrupted, tmp_path, output)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["gradtx_2", "gradtx_3"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["gradtx_3", "gradtx_4"]
 
 
 def test_two_processes_are_exact_for_any_loss_and_refuse_uneven_batches():
