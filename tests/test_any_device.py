@@ -21,7 +21,7 @@ from tests.trees import (
 
 
 def assert_same_change(start, found, expected):
-    """As closely as the products allow: by default, those of a GPU are TF32 and a TPU's bfloat16."""
+    """As closely as the products allow. By default a GPU's are TF32, and a TPU's bfloat16."""
     is_exact = jax.config.jax_default_matmul_precision == "highest"
     mantissa = None if is_exact else products.MANTISSAS.get(jax.default_backend())
     if mantissa is None:

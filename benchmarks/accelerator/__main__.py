@@ -1,4 +1,4 @@
-"""Run each section in a process of its own, so that a crash or a full device stops only that one."""
+"""Run each section in a process of its own, so that a crash or a full device stops no other."""
 
 import argparse
 import importlib

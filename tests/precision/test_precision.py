@@ -257,3 +257,42 @@ def test_frozen_leaves_have_no_master_weights():
         assert sum(leaf.nbytes for leaf in jax.tree.leaves(held)) < params["base"].nbytes + 100
     assert_equal(state.params["base"], params["base"])
     assert_close(state.master["head"], np.full(2, 0.999))
+
+
+CHANGING_UPDATES = {
+    "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 1e-3),
+    "mechanize": optax.contrib.mechanize,
+}
+
+
+@pytest.mark.parametrize("name", CHANGING_UPDATES)
+def test_an_optax_wrapper_that_changes_the_updates_is_refused(name):
+    tx = gradtx.chain(CHANGING_UPDATES[name](gradtx.adamw(1e-3)))
+    tx.init(jnp.ones(()))
+    with pytest.raises(ValueError, match=rf"^adamw: .* Optax's {name} .*Use gradtx\.data_parallel"):
+        tx.init(jnp.ones((), BF16))
+
+
+def test_data_parallel_takes_schedule_free_with_bfloat16_parameters():
+    tx = CHANGING_UPDATES["schedule_free"](gradtx.adamw(1e-3))
+    dp = gradtx.data_parallel(lambda w, x: jnp.mean(x * w.astype(float)), tx, mesh_of(2))
+    with lenient():
+        state, _ = jax.lax.scan(dp.step, dp.init(jnp.ones((), BF16)), np.ones((300, 2), "f"))
+    assert_close(state.opt_state.z, 0.7, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        optax.flatten,
+        optax.contrib.split_real_and_imaginary,
+        lambda tx: optax.partition({"all": tx}, "all"),
+        lambda tx: optax.apply_if_finite(tx, 1),
+        lambda tx: optax.conditionally_mask(tx, lambda step: True),
+        lambda tx: optax.conditionally_transform(tx, lambda step: True),
+        lambda tx: optax.inject_hyperparams(lambda: tx)(),
+    ],
+)
+def test_optax_wrappers_that_pass_the_updates_on_are_accepted(wrap):
+    with lenient():
+        assert after_ones(wrap(gradtx.sgd(1e-3)), 400)[0] == jnp.array(0.6, BF16)
