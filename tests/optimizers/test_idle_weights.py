@@ -33,7 +33,7 @@ OPTIMIZERS = {
     "shampoo": gradtx.shampoo(0.02),
     "adascale": gradtx.adascale(1e-3, 4, 0.9),
 } | {f"recipe's {method}": recipe(method) for method in ("shampoo", "muon", "adamw")}
-STEPS = np.arange(500)
+STEPS = np.arange(700)
 # These normalise the whole matrix, so its other rows' gradients would go on moving an idle one.
 OF_MATRICES = {"muon", "shampoo", "recipe's muon", "recipe's shampoo"}
 
@@ -54,7 +54,7 @@ def test_every_optimizer_is_listed():
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_in_every_format_rests_near_float32s_place(name):
+def test_every_optimizer_in_every_format_coasts_no_further_than_in_float32(name):
     params, gradient = random_tree(0, (64, 64), scale=0.02), 1 + jnp.abs(random_tree(1, (64, 64)))
     # Idle weights share their 8-bit groups with busy ones, and all gradients have one sign.
     is_idle = np.broadcast_to((np.arange(64) % 2 == 0) | (name in OF_MATRICES), (64, 64))
@@ -65,10 +65,11 @@ def test_every_optimizer_in_every_format_rests_near_float32s_place(name):
 
     tx = OPTIMIZERS[name]
     wide, *narrow = map(history, (tx, gradtx.narrow_moments(tx), gradtx.narrow_moments(tx, 8)))
+    coasting = np.linalg.norm(wide[-1] - wide[10])
     for weights in (wide, *narrow):
         assert_equal(weights[-1], weights[-100])
-    distance = np.linalg.norm(wide[-1] - wide[0])
-    assert distance > 0 and all(np.linalg.norm(x[-1] - wide[-1]) < 0.3 * distance for x in narrow)
+        assert np.any(weights[10] != weights[0])
+        assert np.linalg.norm(weights[-1] - weights[10]) <= 1.3 * coasting
 
 
 @pytest.mark.parametrize("name", sorted(OF_MATRICES - {"muon"}))
