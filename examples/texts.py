@@ -11,9 +11,9 @@ Data = dict[str, np.ndarray]
 BOUNDARY = 256
 
 
-def standard_library() -> list[Path]:
-    """The top-level modules of this Python's standard library, about 4.5 MB."""
-    return sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+def standard_library(folder: str | None = None) -> list[Path]:
+    """The top-level modules of a Python's standard library, by default this one's: about 4.5 MB."""
+    return sorted(Path(folder or sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
 
 
 def read_documents(paths: Sequence[Path]) -> list[bytes]:

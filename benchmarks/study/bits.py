@@ -15,9 +15,9 @@ from benchmarks.study import methods
 from benchmarks.study.ledger import Ledger, Record
 from benchmarks.study.runs import Trainer
 from benchmarks.study.search import Cell, scores_of
-from benchmarks.study.workloads import DEBIAN_FOLDER, WORKLOADS, Workload
+from benchmarks.study.workloads import DEBIAN_FOLDER, WORKLOADS, Workload, recorded_sources
 from benchmarks.timing import table
-from examples import fine_tune, gpt2, texts
+from examples import fine_tune, gpt2
 
 SEEDS, FINE_TUNE_STEPS = 3, 100
 FORMATS = {"float32": jnp.float32, "8 bits": jnp.bfloat16}
@@ -69,7 +69,7 @@ def _transformer(name: str, form: str, seed: int) -> float:
 @functools.cache
 def _pretrained() -> tuple[Any, Any, np.ndarray, np.ndarray]:
     config, params, tokenizer = gpt2.load("distilbert/distilgpt2")
-    documents = texts.read_documents(texts.standard_library())
+    documents = recorded_sources()
     own = [document for number, document in enumerate(documents) if number % 10]
     training, test = (fine_tune.sequences(tokenizer, each) for each in (own, documents[::10]))
     return config, params, training, np.random.default_rng(0).permutation(test)[:128]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gzip
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,15 @@ def fashion_mnist(folder: Path) -> dict[str, Data]:
     }
 
 
+def recorded_sources() -> list[bytes]:
+    """Python 3.11's standard library, which the recorded runs read, whichever Python runs this."""
+    command = ["python3.11", "-c", "import sysconfig; print(sysconfig.get_path('stdlib'))"]
+    folder = subprocess.check_output(command, text=True).strip()
+    return texts.read_documents(texts.standard_library(folder))
+
+
 def python_source(folder: Path) -> dict[str, Data]:
-    return _text_splits(texts.read_documents(texts.standard_library()))
+    return _text_splits(recorded_sources())
 
 
 def dictionary(folder: Path) -> dict[str, Data]:

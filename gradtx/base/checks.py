@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterator
 from types import NoneType
-from typing import Annotated, Any, Literal, ParamSpec, TypeAlias, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAliasType, get_args, get_origin
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from gradtx.base import Scalar, ScalarOrSchedule
 from gradtx.base.context import setting
 from gradtx.base.dtypes import is_low_precision, widen
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 _caller: contextvars.ContextVar[str | None] = contextvars.ContextVar("caller", default=None)
 
 
@@ -32,13 +30,13 @@ def blaming(name: str) -> Iterator[None]:
         yield
 
 
-def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def checked[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Check the arguments as their annotations say, and blame `function` for all checks inside."""
     signature = inspect.signature(function)
     wanted = {name: _check_for(each.annotation) for name, each in signature.parameters.items()}
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> _R:
+    def call(*args: Any, **kwargs: Any) -> R:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -53,6 +51,8 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def _check_for(annotation: Any) -> Callable[[str, Any], Any] | None:
+    if isinstance(annotation, TypeAliasType):
+        return _check_for(annotation.__value__)
     origin, members = get_origin(annotation), get_args(annotation)
     if members[1:] == (NoneType,) and (check := _check_for(members[0])):
         return lambda name, value: None if value is None else check(name, value)
@@ -194,13 +194,13 @@ def storage_dtype(name: str, value: Any) -> np.dtype | None:
     return dtype
 
 
-Finite: TypeAlias = Annotated[Scalar, finite]
-NonNegative: TypeAlias = Annotated[Scalar, non_negative]
-Positive: TypeAlias = Annotated[Scalar, positive]
-Limit: TypeAlias = Annotated[Scalar, limit]
-Fraction: TypeAlias = Annotated[Scalar, fraction]
-Decay: TypeAlias = Annotated[Scalar, decay]
-Rate: TypeAlias = Annotated[ScalarOrSchedule, rate]
-Count: TypeAlias = Annotated[int, count]
-Whole: TypeAlias = Annotated[int, functools.partial(count, minimum=0)]
-StorageDtype: TypeAlias = Annotated[Any, storage_dtype]
+type Finite = Annotated[Scalar, finite]
+type NonNegative = Annotated[Scalar, non_negative]
+type Positive = Annotated[Scalar, positive]
+type Limit = Annotated[Scalar, limit]
+type Fraction = Annotated[Scalar, fraction]
+type Decay = Annotated[Scalar, decay]
+type Rate = Annotated[ScalarOrSchedule, rate]
+type Count = Annotated[int, count]
+type Whole = Annotated[int, functools.partial(count, minimum=0)]
+type StorageDtype = Annotated[Any, storage_dtype]

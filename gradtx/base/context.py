@@ -3,13 +3,10 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import TypeVar
-
-_Value = TypeVar("_Value")
 
 
 @contextlib.contextmanager
-def setting(variable: contextvars.ContextVar[_Value], value: _Value) -> Iterator[_Value]:
+def setting[Value](variable: contextvars.ContextVar[Value], value: Value) -> Iterator[Value]:
     token = variable.set(value)
     try:
         yield value

@@ -7,12 +7,10 @@ from a background thread, where it would cross those of the training step.
 import itertools
 import pickle
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import orbax.checkpoint as ocp
 
-_T = TypeVar("_T")
 # How long a process waits for the slowest. One that dies is noticed sooner, by JAX.
 _TIMEOUT_MS = 3_600_000
 _KINDS = (FileNotFoundError, PermissionError, TimeoutError, OSError, TypeError, ValueError)
@@ -23,7 +21,7 @@ def is_primary() -> bool:
     return jax.process_index() == 0
 
 
-def on_all(step: Callable[[], _T], *, gather: bool = True) -> list[_T]:
+def on_all[T](step: Callable[[], T], *, gather: bool = True) -> list[T]:
     """Run `step` on every process, and return their results if this one is to `gather` them."""
     if jax.process_count() == 1:
         return [step()]
@@ -51,6 +49,6 @@ def on_all(step: Callable[[], _T], *, gather: bool = True) -> list[_T]:
     return posted("result") if gather else []
 
 
-def on_primary(step: Callable[[], _T]) -> _T:
+def on_primary[T](step: Callable[[], T]) -> T:
     """Run `step` on process 0, and give every process its result."""
     return on_all(lambda: [step()] if is_primary() else [])[0][0]

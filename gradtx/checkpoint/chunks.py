@@ -4,15 +4,14 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-_T = TypeVar("_T")
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 # A block of an array: its start and stop along each axis.
-Box: TypeAlias = tuple[tuple[int, int], ...]
+type Box = tuple[tuple[int, int], ...]
 
 CHUNK_BYTES = 4 << 20
 
@@ -71,10 +70,10 @@ def crc32(array: np.ndarray) -> str:
     return f"{zlib.crc32(data.data):08x}"
 
 
-def batches(items: list[_T], nbytes: Callable[[_T], int]) -> Iterator[list[_T]]:
+def batches[T](items: list[T], nbytes: Callable[[T], int]) -> Iterator[list[T]]:
     """`items` in runs of about a sixteenth of their bytes, which bounds the memory in flight."""
     budget = min(max(sum(map(nbytes, items)) // 16, CHUNK_BYTES), 4 << 30)
-    batch: list[_T] = []
+    batch: list[T] = []
     total = 0
     for item in items:
         batch.append(item)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from gradtx.checkpoint.chunks import Box
 from gradtx.checkpoint.manifest import Damage, Entry
 
 # For each path, the manifest's checksum, and the part of it that each block has.
-Sums: TypeAlias = dict[str, tuple[int, dict[Box, int]]]
+type Sums = dict[str, tuple[int, dict[Box, int]]]
 
 
 class Unreadable(OSError):

@@ -1,7 +1,7 @@
 """Leaving out steps whose gradient would do lasting harm."""
 
 import dataclasses
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ def _spike_factor(name: str, value: Any) -> Scalar:
     return value
 
 
-SpikeFactor: TypeAlias = Annotated[Scalar, _spike_factor]
+type SpikeFactor = Annotated[Scalar, _spike_factor]
 
 
 def judge(

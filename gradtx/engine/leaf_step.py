@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ from gradtx.engine.storage import Place, Quantized, Rounding, Storage
 from gradtx.tree.axes import Axes
 from gradtx.tree.shards import Split
 
-Moments: TypeAlias = dict[str, jax.Array]
-LeafRule: TypeAlias = Callable[..., tuple[jax.Array, Moments]]
+type Moments = dict[str, jax.Array]
+type LeafRule = Callable[..., tuple[jax.Array, Moments]]
 
 
 def _static(**default: Any) -> Any:

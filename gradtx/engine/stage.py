@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import optax
 
@@ -15,7 +15,7 @@ from gradtx.engine.scope import OUTER_SPLITS, Scope
 from gradtx.tree.paths import FlatTree
 
 # Gives a stage's new state. It may be called only once the flow has finished.
-Pending: TypeAlias = Callable[[], Any]
+type Pending = Callable[[], Any]
 
 
 class Stage(abc.ABC):

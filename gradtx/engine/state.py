@@ -2,20 +2,19 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
 from gradtx.base import PyTree, checks
 from gradtx.tree.paths import Keys, keys_of
 
-_State = TypeVar("_State", bound=type)
-Role: TypeAlias = Literal[
+type Role = Literal[
     "moment", "square", "block", "count", "step", "examples", "progress", "statistic",
     "learning_rate", "report", "setting", "inner", "groups",
 ]  # fmt: skip
 MOMENTS: tuple[Role, ...] = ("moment", "square")
-Metrics: TypeAlias = Callable[[Any], Mapping[str, jax.Array]]
+type Metrics = Callable[[Any], Mapping[str, jax.Array]]
 
 
 class Declaration(NamedTuple):
@@ -33,7 +32,7 @@ _declared: weakref.WeakKeyDictionary[type, Declaration] = weakref.WeakKeyDiction
 
 
 @checks.checked
-def declare_state(
+def declare_state[State: type](
     kind: str,
     /,
     *,
@@ -41,7 +40,7 @@ def declare_state(
     upgrade: str | None = None,
     has_updated: Callable[[Any], jax.Array] | None = None,
     **roles: str,
-) -> Callable[[_State], _State]:
+) -> Callable[[State], State]:
     """Say what each field of a state is, for `per_leaf`, sharding, `adopt_state` and `metrics`.
 
     | Role | The field holds | `adopt_state` |
@@ -73,7 +72,7 @@ def declare_state(
         {'loss': 0.5}
     """
     for field, role in roles.items():
-        checks.one_of(f"the role of {field}", role, get_args(Role))
+        checks.one_of(f"the role of {field}", role, get_args(Role.__value__))
 
     def declare(state: Any) -> Any:
         fields = getattr(state, "_fields", ())

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, FlatTree, Keys
 from gradtx.tree.matrices import Matrices, Matrix
 from gradtx.tree.paths import unbox
 
-MatrixRule: TypeAlias = Callable[..., tuple[jax.Array, Moments]]
+type MatrixRule = Callable[..., tuple[jax.Array, Moments]]
 
 
 class Blocks:

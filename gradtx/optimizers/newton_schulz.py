@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from gradtx.tree.matrices import Matrix
 from gradtx.tree.norms import sum_of_squares
 from gradtx.tree.patterns import values_by_leaf
 
-Preconditioning: TypeAlias = Literal["frobenius", "spectral", "aol", "schatten"]
+type Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
 
 # Jordan et al. (2024) chose these for the steepest slope at 0. Those of Dion (Ahn et al., 2025)
 # differ from step to step, and end closer to 1.

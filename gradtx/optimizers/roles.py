@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ from gradtx.optimizers.weight_decay import add_decayed_weights
 from gradtx.tree import Axes, AxisSpec, Selection
 from gradtx.tree.matrices import Matrices
 
-Method: TypeAlias = Literal["shampoo", "muon", "adamw"]
+type Method = Literal["shampoo", "muon", "adamw"]
 
 _B2 = 0.95
 # Small, because the clipped gradient is.

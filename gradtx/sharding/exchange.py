@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,10 @@ from gradtx.tree.shards import (
     varying_axes,
 )
 
-State: TypeAlias = dict[str, jax.Array]
+type State = dict[str, jax.Array]
 # From one block of each operand and the block's state, to a block and the new state. A pytree.
-BlockFunction: TypeAlias = Callable[[Matrix, list[jax.Array], State], tuple[jax.Array, State]]
-_Moved: TypeAlias = tuple[Any, Callable[[Any], Any]]  # a value, and the way back for one like it
+type BlockFunction = Callable[[Matrix, list[jax.Array], State], tuple[jax.Array, State]]
+type _Moved = tuple[Any, Callable[[Any], Any]]  # a value, and the way back for one like it
 
 # The elements of blocks and state that an owner works on at once, to bound its scratch memory.
 _BATCH = 2**25

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from gradtx.base.dtypes import as_float, is_array, is_key, is_trainable, widen
 from gradtx.data import batch_size_of
 
 # A loss's means, or their weights, by name. A plain loss is one term, named "".
-Terms: TypeAlias = dict[str, jax.Array]
+type Terms = dict[str, jax.Array]
 # What a loss raises on a batch of a size that it was not written for.
 OTHER_SIZE = (TypeError, ValueError, AssertionError)
 

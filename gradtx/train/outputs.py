@@ -6,7 +6,7 @@ Arrays with an entry for each example are put back in order, and others get thei
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ class Mean(NamedTuple):
 
 # "sum", "max", "min", "first", "comoment", or "total" for a sum over all devices. With
 # None, a float is averaged like the loss, an integer is summed, and a boolean is true if any is.
-Reduction: TypeAlias = str | Mean | None
+type Reduction = str | Mean | None
 
 
 class Outputs(NamedTuple):

@@ -4,13 +4,13 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from gradtx.base import checks
 
-Kind: TypeAlias = Literal["matrix", "embedding", "head", "tied", "vector"]
+type Kind = Literal["matrix", "embedding", "head", "tied", "vector"]
 _GROUPS = ("layers", "experts", "inputs", "outputs")
 
 
@@ -52,7 +52,7 @@ class Axes:
                 object.__setattr__(self, name, tuple(map(operator.index, numbers)))
             checks.require(all(size > 0 for size in self.parts), "parts must be above 0.")
             if self.kind is not None:
-                checks.one_of("kind", self.kind, get_args(Kind))
+                checks.one_of("kind", self.kind, get_args(Kind.__value__))
 
     def __repr__(self) -> str:
         return f"Axes({', '.join(f'{name}={value!r}' for name, value in self._said().items())})"

@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any
 
 from gradtx.base import PyTree, checks
 from gradtx.base.context import setting
@@ -16,8 +16,8 @@ from gradtx.tree.patterns import Choice, counts_by_leaf, matching
 from gradtx.tree.roles import with_roles
 
 # Axes by glob. Where several globs match a leaf, the first to say a thing wins.
-AxesByGlob: TypeAlias = "Mapping[str, Axes] | AxisSpec | None"
-Reader: TypeAlias = Callable[[FlatTree, Sequence[int]], Mapping[int, Axes]]
+type AxesByGlob = Mapping[str, Axes] | AxisSpec | None
+type Reader = Callable[[FlatTree, Sequence[int]], Mapping[int, Axes]]
 
 _NOTHING = Axes()
 _collected: contextvars.ContextVar[dict[Keys, Axes] | None] = contextvars.ContextVar(

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from gradtx.base import MaskedNode, PyTree, checks
 from gradtx.base.extras import is_instance
 
-Keys: TypeAlias = tuple[str, ...]
+type Keys = tuple[str, ...]
 
 
 def is_hole(node: Any) -> bool:

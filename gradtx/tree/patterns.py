@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from gradtx.base.dtypes import is_array
 from gradtx.tree.paths import FlatTree, is_hole
 
 # A glob, several globs, `vectors`, a (prefix) tree of booleans, or a function that gives the tree.
-Choice: TypeAlias = Any
+type Choice = Any
 
 
 def values_by_leaf(subject: str, spec: Any, tree: FlatTree, among: Sequence[int]) -> dict[int, Any]:

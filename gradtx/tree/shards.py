@@ -1,7 +1,7 @@
 """Where the other shards of a leaf are: along mapped axes, or wherever the compiler puts them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradtx.base import PyTree
 
-MeshAxes: TypeAlias = tuple[Any, ...]
+type MeshAxes = tuple[Any, ...]
 
 # For each dimension of a leaf, the mapped axes that it is split over. Empty for a whole leaf.
-Split: TypeAlias = tuple[MeshAxes, ...]
+type Split = tuple[MeshAxes, ...]
 
 
 def as_axes(axis_name: Any) -> MeshAxes:

@@ -6,7 +6,7 @@ Each part returns the statistics, and the function runs once, on those of the wh
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from gradtx.tree.programs import traced_shape
 
 # An operation's name and an input of it. From an output, the turns back to a statistic are the same
 # in a trace of any batch size.
-Turn: TypeAlias = tuple[str, int]
+type Turn = tuple[str, int]
 
 # They say where a part's value is, and not what it is.
 _PLACING = ("pvary", "sharding_constraint", "reshard", "mesh_cast", "device_put")

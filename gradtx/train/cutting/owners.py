@@ -7,13 +7,13 @@ the features. They are None for an array that belongs to no example, or that can
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from gradtx.tree.programs import traced_shape
 
-Owners: TypeAlias = np.ndarray | None
+type Owners = np.ndarray | None
 
 NOBODY, SEVERAL = -1, -2
 _LARGEST = 2**22
