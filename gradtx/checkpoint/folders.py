@@ -58,9 +58,13 @@ def commit(path: epath.Path) -> None:
     durable_file(path / _COMMITTED).write("", "This checkpoint is complete.\n").result()
 
 
+def is_kept(path: epath.Path) -> bool:
+    return _has(path, KEEP)
+
+
 def keep_for_good(path: epath.Path) -> bool:
     """Spare a checkpoint from removal. Returns False if it was in no danger."""
-    if os.path.islink(path) or _has(path, KEEP):
+    if os.path.islink(path) or is_kept(path):
         return False
     durable_file(path / KEEP).write("", "Kept for good.\n").result()
     return True
@@ -118,5 +122,5 @@ def remove_leftovers(directory: epath.Path) -> None:
 
 def remove_unless_kept(folders: list[Folder]) -> None:
     for folder in folders:
-        if not _has(folder.path, KEEP):
+        if not is_kept(folder.path):
             remove(folder.path)

@@ -21,8 +21,8 @@ class _Visit:
     # The checkpoint that it saved or restored last.
     last: Folder | None = None
     has_restored_last: bool = False
-    # For each number that it restored, the latest number at that time.
-    restored_after: dict[int, int] = dataclasses.field(default_factory=dict)
+    # For each checkpoint that the run went on from, the number of the save that followed.
+    continued_by: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 _visits: dict[epath.Path, _Visit] = {}
@@ -32,14 +32,15 @@ def _visit(directory: epath.Path) -> _Visit:
     return _visits.setdefault(directory, _Visit())
 
 
-def note_restore(folder: Folder, latest: Folder) -> None:
+def note_restore(folder: Folder) -> None:
     visit = _visit(folder.path.parent)
     visit.last, visit.has_restored_last = folder, True
-    visit.restored_after[folder.number] = latest.number
 
 
 def note_save(folder: Folder) -> None:
     visit = _visit(folder.path.parent)
+    if visit.last and visit.has_restored_last:
+        visit.continued_by[visit.last.number] = folder.number
     visit.last, visit.has_restored_last = folder, False
 
 
@@ -68,11 +69,14 @@ def protect_other_runs(directory: epath.Path, step: int | None) -> None:
 def oldest_first(directory: epath.Path) -> list[Folder]:
     """The finished checkpoints, in the order in which to remove them.
 
-    One that was restored counts as saved at that time. So it outlives the later ones that the run
-    passed over, which may be damaged.
+    One that the run restored counts as the last before the run's next save. So it outlives the
+    later ones that the run passed over, which may be damaged.
     """
-    after = _visit(directory).restored_after
-    return sorted(
-        folders.finished(directory),
-        key=lambda folder: (after.get(folder.number, folder.number), -folder.number),
-    )
+    continued_by = _visit(directory).continued_by
+
+    def place(folder: Folder) -> float:
+        if folder.number in continued_by and not folders.is_kept(folder.path):
+            return continued_by[folder.number] - 0.5
+        return folder.number
+
+    return sorted(folders.finished(directory), key=place)

@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import types
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import optax
 import pytest
 
 import gradtx
+from gradtx.base import Scalar
 from tests.catalogue import OPTIMIZERS
 from tests.optimizers.test_optax_parity import SCHEDULES, TRANSFORMS
 from tests.trees import assert_close, first_update, random_tree
@@ -43,11 +46,23 @@ VALID = {name: cases[0] for name, cases in (TRANSFORMS | SCHEDULES).items()} | {
     "with_warmup": (1.0, 10),
     "skip_nonfinite": (gradtx.sgd(0.1),),
 }
+
+
+def takes_a_number(annotation):
+    """Whether it is `Scalar`, or an alias, a union or an `Annotated` that starts with that."""
+    if annotation is Scalar:
+        return True
+    if isinstance(annotation, typing.TypeAliasType):
+        return takes_a_number(annotation.__value__)
+    wraps = typing.get_origin(annotation) in (typing.Annotated, typing.Union, types.UnionType)
+    return wraps and takes_a_number(typing.get_args(annotation)[0])
+
+
 NUMBERS = [
     (name, argument.name)
     for name in VALID
     for argument in inspect.signature(getattr(gradtx, name)).parameters.values()
-    if re.match(r"(typing\.\w+\[)*float \|", str(argument.annotation))
+    if takes_a_number(argument.annotation)
 ]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from gradtx.checkpoint import arrays, lease, location
+from gradtx.checkpoint import arrays, folders, lease, location
 from tests.processes import ROOT
 from tests.trees import assert_equal
 
@@ -43,7 +43,7 @@ def test_training_goes_on_and_cannot_change_what_is_saved(gate, tmp_path):
     for _ in range(3):
         state, _ = dp.step(state, np.zeros(8, np.float32))
     saved["seen"] += 1
-    assert state.step == 4 and not (tmp_path / "gradtx_1").exists()
+    assert state.step == 4 and not folders.finished(location.parse(tmp_path))
     gate.set()
     assert_equal(gradtx.restore(tmp_path, {"state": state, "seen": np.ones(3)}), expected)
 
