@@ -1,38 +1,43 @@
 # Every target sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
-# Extra requirements, such as PINS="jax==0.10.2", and arguments, such as ARGS="--data DIR".
+# The extra to install, more requirements, such as PINS="jax==0.10.2", and arguments, such as
+# ARGS="--data DIR".
+EXTRA ?= dev
 PINS ?=
 ARGS ?=
 
+# Installs leave the bytecode to the first import, and the tests' many processes then reuse it.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := -m pip install --quiet --no-compile --editable
+
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-
-# Left out of `make test`, to keep it under ten minutes.
-LONG := tests/train/test_split_matrix.py tests/test_language_model.py tests/test_examples.py \
-	tests/checkpoint tests/train/test_processes.py tests/train/test_fsdp.py \
-	tests/train/test_cut_batch.py tests/train/test_metrics_of_parts.py tests/switch/test_switch.py \
-	tests/test_docs.py tests/test_study.py tests/diagnostics
 H100 := .venv-h100
+PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-long test-default-flags test-h100 lint docs bench accelerator h100 guide study \
-	study-widths study-times study-bits
+.PHONY: install install-h100 demo test test-long test-compiler test-h100 lint docs bench \
+	accelerator h100 guide study study-widths study-times study-bits
+
+install: $(READY)
+
+install-h100: $(H100)/.installed
 
 demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(LONG)) $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-long: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(LONG) $(ARGS)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
-# All tests, with XLA as users have it, which takes longer.
-test-default-flags: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal --default-xla-flags $(ARGS)
+# The other two have XLA compile quickly. These tests depend on how it compiles for users.
+test-compiler: $(READY)
+	$(BIN)/python $(PYTEST) -m compiler --default-xla-flags $(ARGS)
 
 test-h100: $(H100)/.installed
-	$(H100)/bin/python -m pytest -q -n 2 --default-xla-flags tests/h100 $(ARGS)
+	$(H100)/bin/python $(PYTEST) --default-xla-flags tests/h100 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -46,7 +51,7 @@ docs: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-# It installs nothing: PYTHON must have JAX for the accelerator, and Optax.
+# It installs nothing: PYTHON must have JAX for the accelerator, Optax and Orbax.
 accelerator:
 	$(PYTHON) -m benchmarks.accelerator $(ARGS)
 
@@ -64,12 +69,12 @@ study-widths study-times study-bits: study-%: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(PINS)
+	$(BIN)/python $(INSTALL) ".[$(EXTRA)]" $(PINS)
 	touch $@
 
 # The counts depend on XLA's version, so it is fixed.
 $(H100)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(H100)
-	$(H100)/bin/python -m pip install --quiet --editable . flax pytest pytest-xdist \
+	$(H100)/bin/python $(INSTALL) . flax pytest pytest-xdist \
 		"jax==0.10.2" "jax-cuda13-plugin[with-cuda]==0.10.2"
 	touch $@

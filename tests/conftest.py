@@ -13,13 +13,23 @@ def pytest_addoption(parser):
     parser.addoption("--default-xla-flags", action="store_true", help="compile as users do")
 
 
+def configure(name, value):
+    """Set one of JAX's options, also for the processes that tests start."""
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
+
 def pytest_configure(config):
-    # The suite's time goes into compiling thousands of small programs.
+    # The suite's time goes into compiling thousands of small programs, many of them more than once.
+    if config.getoption("--default-xla-flags"):
+        return
     quicker = ["--xla_cpu_parallel_codegen_split_count=1"]
     if jax.__version_info__ < (0, 11):
         quicker.append("--xla_cpu_use_fusion_emitters=false")
-    if not config.getoption("--default-xla-flags"):
-        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *quicker])
+    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *quicker])
+    configure("jax_disable_most_optimizations", True)
+    configure("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
+    configure("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -29,10 +39,10 @@ def _free_compiled_programs():
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module")
-def quick_compiles(request):
-    """For modules that compile hundreds of programs to check their logic, and not XLA's."""
-    is_quick = not request.config.getoption("--default-xla-flags")
-    jax.config.update("jax_disable_most_optimizations", is_quick)
+@pytest.fixture(autouse=True)
+def _optimise_where_it_matters(request):
+    is_quick = jax.config.read("jax_disable_most_optimizations")
+    if request.node.get_closest_marker("compiler"):
+        jax.config.update("jax_disable_most_optimizations", False)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    jax.config.update("jax_disable_most_optimizations", is_quick)

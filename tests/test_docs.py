@@ -15,8 +15,6 @@ import pytest
 import gradtx
 from tests.trees import lenient
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FUNCTIONS = {
@@ -31,6 +29,7 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_docstring_has_an_example_that_runs(name):
     names = {"gradtx": gradtx, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
@@ -42,7 +41,11 @@ def test_docstring_has_an_example_that_runs(name):
     assert (results.attempted or name == "compile_only_devices") and not results.failed
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [PAGES[0], *(pytest.param(p, marks=pytest.mark.slow) for p in PAGES[1:] if code_of(p))],
+    ids=lambda page: page.name,
+)
 def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}

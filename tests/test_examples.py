@@ -14,17 +14,20 @@ def accuracy_in(output):
     return float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1])
 
 
+@pytest.mark.slow
 def test_the_demo_reaches_96_percent_at_a_batch_of_512(tmp_path):
     (output,) = launch("examples.digits", ["--batches", 512, "--plot", tmp_path / "plot.png"])
     assert accuracy_in(output) >= 96
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["logistic_regression", "linen_pmap", "shard_map_loop"])
 def test_a_short_example(name):
     assert accuracy_in(*launch(f"examples.{name}", [])) >= 94
 
 
+@pytest.mark.slow
 def test_the_multi_process_example(tmp_path):
     common = ["--port", free_port(), "--checkpoints", tmp_path, "--process"]
     assert accuracy_in(launch("examples.multi_process", [*common, 0], [*common, 1])[0]) >= 94
@@ -77,8 +80,8 @@ def test_damaged_mnist_files(encode, message, tmp_path):
         datasets.mnist_format(tmp_path)
 
 
-def test_the_probes_suggestion_beats_the_unscaled_rate(monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+@pytest.mark.slow
+def test_the_probes_suggestion_beats_the_unscaled_rate():
     (output,) = launch("examples.probe", ["--epochs", 15])
     scores = dict(re.findall(r"^(.{12}) batch.* accuracy ([\d.]+)%", output, re.MULTILINE))
     assert float(scores["suggested   "]) > max(90, float(scores["same rate   "]))

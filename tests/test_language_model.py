@@ -16,6 +16,8 @@ from examples import language_model, texts
 from tests.processes import ROOT, launch
 from tests.trees import lenient
 
+pytestmark = pytest.mark.slow
+
 STEPS = 80
 SMALL = f"--steps {STEPS} --batch 32 --length 16 --layers 2 --width 16 --save-every 10".split()
 
@@ -34,9 +36,7 @@ def logged(folder, tag):
     return values
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_an_interrupted_run_goes_on_elsewhere_and_follows_float32(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     out = tmp_path / "run"
     arguments = [*SMALL, "--out", str(out)]
     command = [sys.executable, "-m", "examples.language_model", *arguments]

@@ -45,7 +45,6 @@ def digits(folder):
     return {"training": training, "validation": held_out, "test": training}
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_cell_learns_is_chosen_on_validation_and_is_not_run_twice(tmp_path):
     workload = dataclasses.replace(WORKLOADS["mlp"], load=digits, epochs=2)
     file = tmp_path / "runs.csv"

@@ -14,8 +14,6 @@ import gradtx
 from gradtx.testing import CHECKS, check_transform
 from tests.trees import lenient
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def each_leaf(function):
     return stateful((), lambda grads, state: (jax.tree.map(function, grads), state))

@@ -69,6 +69,7 @@ def start(program, *arguments):
     return subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_os_error_and_fails_a_program_that_never_asks(tmp_path):
     process = start(
         """
@@ -90,6 +91,7 @@ def test_a_full_disk_is_an_os_error_and_fails_a_program_that_never_asks(tmp_path
     assert (gradtx.restore(tmp_path, {"w": np.zeros(2**20)})["w"] == 1).all()
 
 
+@pytest.mark.slow
 def test_sigterm_during_a_save_is_seen_at_the_next_step_and_the_exit_waits(tmp_path):
     process = start(
         """
@@ -109,6 +111,7 @@ def test_sigterm_during_a_save_is_seen_at_the_next_step_and_the_exit_waits(tmp_p
     assert [each.step for each in gradtx.list_checkpoints(tmp_path)] == [3, 4]
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_until_the_first_has_crashed(tmp_path):
     program = 'print(gradtx.save(sys.argv[1], {"w": 1}), flush=True); input()'
     with start(program, tmp_path) as first:
@@ -151,6 +154,7 @@ def test_a_writer_that_was_taken_for_dead_commits_and_removes_nothing(gate, tmp_
     assert [each.number for each in gradtx.list_checkpoints(tmp_path)] == [1]
 
 
+@pytest.mark.slow
 def test_a_program_that_replaces_itself_is_not_its_own_rival(tmp_path):
     process = start(
         """

@@ -64,6 +64,7 @@ def test_other_locations_are_refused(directory, cause, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", ["fsspec", "tensorflow"])
 def test_a_bucket(client, tmp_path):
     launch("tests.checkpoint.bucket", [tmp_path, client])

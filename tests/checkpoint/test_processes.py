@@ -6,6 +6,8 @@ import gradtx
 from tests.checkpoint import kills
 from tests.processes import free_port, launch
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_processes_keep_their_own_values_and_fail_and_stop_together(tmp_path):
     common = [tmp_path, free_port()]

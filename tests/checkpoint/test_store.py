@@ -15,8 +15,6 @@ from tests import stored_states
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, count, loss_fn, mesh_of, on_one_device, run
 from tests.trees import assert_close, assert_equal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def trainer(devices, shard):
     return gradtx.data_parallel(loss_fn, OPTIMIZERS["lamb"], mesh_of(devices), 1, count, shard)

@@ -22,6 +22,8 @@ from tests.stored_states import (
 )
 from tests.trees import assert_close, assert_equal
 
+pytestmark = pytest.mark.compiler
+
 FORMATS = pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
 
 

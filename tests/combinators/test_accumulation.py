@@ -8,9 +8,8 @@ import gradtx
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, count, loss_fn, mesh_of, on_one_device
 from tests.trees import assert_close, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_weighted_calls_equal_the_whole_batch(name):
     tx = gradtx.accumulate(OPTIMIZERS[name], np.int64(6))

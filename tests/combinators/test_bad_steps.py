@@ -139,6 +139,8 @@ def test_data_parallel_can_skip_spikes_or_nothing():
     assert np.isnan(final([BAD], skip_nonfinite=False))
 
 
+@pytest.mark.slow
+@pytest.mark.compiler
 @pytest.mark.parametrize(("width", "bits"), [(16, 32), (512, 8)])
 def test_100_000_steps_in_bfloat16_with_bad_steps_end_like_float32(width, bits):
     rng = np.random.default_rng(0)

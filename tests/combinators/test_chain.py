@@ -63,6 +63,7 @@ def test_a_joined_chain_traces_once_for_each_shape():
     assert sorted(shapes) == [(3,), (5, 3)]
 
 
+@pytest.mark.compiler
 def test_large_leaves_share_scratch_memory_but_not_their_nans():
     params = [jnp.ones((512, 256))] * 12
     grads = [jnp.full((512, 256), jnp.nan if n == 3 else 1.0) for n in range(12)]

@@ -10,8 +10,6 @@ import pytest
 import gradtx
 from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 MASK = {"dense": {"kernel": True, "bias": False}, "gain": True}
 LABELS = {"dense": "a", "gain": "b"}
 

@@ -10,8 +10,6 @@ import gradtx
 from tests.tokens import mesh_of
 from tests.trees import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SETTINGS = {
     "learning_rate": 0.001,
     "weight_decay": 0.1,
@@ -143,6 +141,7 @@ def test_a_schedule_in_tokens_survives_a_change_of_batch(library):
         assert_close((state.params, metrics["examples"]), (expected, seen))
 
 
+@pytest.mark.compiler
 def test_trillions_of_tokens_still_add_up():
     rate = gradtx.warmup_cosine_decay_schedule(0.0, 1.0, 10**10, 2 * 10**13)
     tx = gradtx.count_examples(lambda seen: gradtx.sgd(rate(seen)))

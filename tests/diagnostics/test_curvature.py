@@ -12,8 +12,6 @@ from tests import tokens
 from tests.tokens import BATCHES, PARAMS, count, loss_fn, mesh_of
 from tests.trees import assert_close, assert_equal, random_tree
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 ONES = np.ones(8, np.float32)
 
 
@@ -28,6 +26,7 @@ def dense_top():
     return np.linalg.eigvalsh(np.asarray(hessian, np.float64))[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "microbatches"), [(None, 1), ("Auto", 4), ("Explicit", 2)])
 def test_sharpness_is_the_dense_hessians_top_eigenvalue(kind, microbatches, dense_top):
     mesh = kind and jax.make_mesh((3,), ("data",), (getattr(AxisType, kind),))

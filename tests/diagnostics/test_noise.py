@@ -13,8 +13,6 @@ from tests import tokens
 from tests.tokens import mesh_of
 from tests.trees import assert_close, assert_equal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 P = jax.P
 RNG = np.random.default_rng(0)
 # A row's gradient is the row itself. The first 12 rows are padding, and so are some of the rest.
@@ -70,6 +68,7 @@ def test_rows_are_counted_and_not_tokens():
     assert_close(noise, by_formula(1, 4))
 
 
+@pytest.mark.compiler
 def test_memory_does_not_grow_with_the_batch():
     def scratch(rows):
         probe = jax.jit(lambda w, x: gradtx.gradient_noise(lambda w, x: (x @ w).var(), w, x))
@@ -143,6 +142,7 @@ def test_smoothing_is_of_variance_and_signal_and_leaves_out_frozen_leaves_and_ba
     assert "noise_scale/2" not in metrics
 
 
+@pytest.mark.compiler
 def test_it_changes_no_update_and_sends_only_scalars():
     def run(noise_scale):
         tx = optax.sgd(0.5, 0.9)

@@ -11,6 +11,8 @@ from benchmarks.contenders import step_function
 from benchmarks.trees import many_small, resnet_50
 from tests.trees import assert_close, random_tree
 
+pytestmark = pytest.mark.compiler
+
 TREES = {
     "huge, in uneven slices": {"blocks": (2, 2051, 2048), "words": (70, 1000)},
     "many small": {"blocks": (2, 3), "layers": [{"kernel": (4, 3), "bias": (3,)}] * 130},
@@ -30,6 +32,7 @@ def scratch(tx, shapes):
     return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("tree", TREES)
 def test_compiled_equals_eager(tree, chain):
@@ -40,6 +43,7 @@ def test_compiled_equals_eager(tree, chain):
     assert_close(state, plain_state, rtol=2**-7 if chain == "narrow" else 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [gradtx.lamb(0.1, weight_decay=0.1, max_grad_norm=1.0), gradtx.lars(0.1, 0.1)],

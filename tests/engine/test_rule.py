@@ -13,8 +13,6 @@ from gradtx.testing import check_transform
 from tests.tokens import mesh_of
 from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @gradtx.declare_state("test", moment="moment", peak="report")
 class State(NamedTuple):

@@ -11,8 +11,6 @@ import gradtx
 from tests.tokens import BATCHES, count, loss_fn, on_one_device
 from tests.trees import assert_close, assert_equal, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 RATE = gradtx.linear_schedule(0.1, 0.0, 20)
 START, GRADS = random_tree(0), gradients(10)
 EARLY, LATE = (jax.tree.map(lambda g, s=s: g[s], GRADS) for s in (slice(5), slice(5, None)))

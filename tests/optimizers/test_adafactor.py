@@ -15,8 +15,6 @@ from jax.sharding import AxisType
 import gradtx
 from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 P = jax.P
 # Halved, "tall" has its longest axis elsewhere, and "edge" is too short to factor.
 SHAPES = {"tall": (12, 8), "edge": (8, 8), "cube": (8, 8, 8), "thin": (16, 2), "bias": (8,)}
@@ -37,6 +35,7 @@ def mesh_of(kind):
     return jax.make_mesh((2, 2), ("data", "model"), (getattr(AxisType, kind),) * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["bare", "in Optax's chain"])
 def test_under_shard_optimizer(wrap, check_vma):

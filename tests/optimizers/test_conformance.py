@@ -13,8 +13,6 @@ from gradtx.testing import check_transform
 from tests.catalogue import TRANSFORMS
 from tests.trees import assert_equal, first_update, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 every_transform = pytest.mark.parametrize("tx", TRANSFORMS.values(), ids=TRANSFORMS)
 
 
@@ -30,12 +28,14 @@ def test_the_catalogue_has_every_transform():
     assert builders - set(TRANSFORMS) == apart
 
 
+@pytest.mark.slow
 @every_transform
 def test_conformance(tx):
     with lenient() if tx is TRANSFORMS["chain"] else jax.numpy_dtype_promotion("strict"):
         check_transform(tx)
 
 
+@pytest.mark.slow
 @every_transform
 def test_state_survives_flax_and_orbax(tx, tmp_path):
     params = random_tree(0) | {"gain": jnp.ones((), jnp.bfloat16)}
@@ -65,6 +65,7 @@ def test_integer_leaves_are_left_alone(tx):
         assert_equal(gradtx.apply_updates(params, updates)["calls"], params["calls"])
 
 
+@pytest.mark.slow
 @every_transform
 @pytest.mark.parametrize("zeros", ["some", "all"])
 def test_a_step_has_a_finite_derivative_where_the_gradient_is_zero(tx, zeros):

@@ -14,8 +14,6 @@ import gradtx
 from tests.catalogue import RATE, TRANSFORMS
 from tests.trees import assert_close, assert_equal, first_update, lenient
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = jnp.asarray(np.random.default_rng(0).normal(size=(8, 4)), jnp.float32)
 
 
@@ -79,6 +77,7 @@ def test_paths_are_the_same_boxed_or_not():
     assert (equinox[0], equinox[-2]) == ("body/layers/0/weight", "value")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*TRANSFORMS, "patterns"])
 def test_linen_and_nnx_step_as_plain_dicts_do(name):
     tx = TRANSFORMS.get(name) or with_patterns()
@@ -107,6 +106,7 @@ def test_linen_and_nnx_step_as_plain_dicts_do(name):
     assert_close(gradtx.metrics(optimizer), gradtx.metrics(states[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TRANSFORMS if name != "partition"])
 def test_equinox_steps_as_a_plain_dict_does(name):
     tx, model = TRANSFORMS[name], Equinox()

@@ -53,6 +53,7 @@ def test_every_optimizer_is_listed():
     assert set(catalogue.OPTIMIZERS) <= set(OPTIMIZERS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_in_every_format_coasts_no_further_than_in_float32(name):
     params, gradient = random_tree(0, (64, 64), scale=0.02), 1 + jnp.abs(random_tree(1, (64, 64)))
@@ -107,6 +108,7 @@ def test_muon_keeps_optaxs_numbers_on_a_gradient_that_stops():
     assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.compiler
 def test_an_8_bit_adam_weight_with_one_gradient_rests_where_float32s_does():
     tx = gradtx.narrow_moments(gradtx.adam(1e-3, b2=0.95), bits=8)
     is_idle = np.arange(4096) % 32 == 0

@@ -15,8 +15,6 @@ from gradtx.tree.programs import flops
 from tests import tokens
 from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 P = jax.P
 FLAT = {"tall": (6, 4), "wide": (3, 8), "twin": (3, 8), "bias": (4,)}
 KERNELS = {"conv": (3, 3, 2, 4), "query": (8, 2, 4), "blocks": (3, 4, 6), "bias": (4, 1, 1)}
@@ -111,6 +109,7 @@ def test_bad_arguments(options, message):
         gradtx.muon(0.1, **options).init(random_tree(0, FLAT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "kind", "shard"),
     [((3,), "Auto", "none"), ((8,), "Auto", "state"), ((2, 3), "Explicit", "params")],
@@ -124,6 +123,7 @@ def test_data_parallel_equals_one_device(shape, kind, shard):
     assert_close(tokens.run(dp)[0].params, tokens.on_one_device("muon")[0], atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["pmap", "shard_map", "split parameters", "Auto", "Explicit"])
 def test_ones_own_loop_equals_one_device(mode):
     shapes = KERNELS | FLAT | {"whole": (5, 7), "deep": (2, 3, 5)}

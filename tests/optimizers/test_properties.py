@@ -11,8 +11,6 @@ import gradtx
 from tests.tokens import mesh_of
 from tests.trees import assert_close, gradients, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 STEPS = 4
 
 
@@ -77,6 +75,7 @@ def assert_trained_alike(result, expected):
         assert_close(ours, theirs, slack, slack / 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_a_joined_and_sharded_chain(seed):
     rng, shapes, params, rules = draw(seed)
@@ -93,6 +92,7 @@ def test_a_joined_and_sharded_chain(seed):
     assert_trained_alike(jax.jit(sharded)(params, grads), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 116))
 def test_a_split_training_step(seed):
     rng, shapes, params, rules = draw(seed)

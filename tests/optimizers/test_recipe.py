@@ -11,8 +11,6 @@ import pytest
 import gradtx
 from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def rates(tx, steps):
     def step(state, _):

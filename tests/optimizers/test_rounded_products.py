@@ -10,6 +10,8 @@ import gradtx
 from tests import products
 from tests.trees import first_update, lenient
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 
 

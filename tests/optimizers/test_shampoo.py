@@ -12,8 +12,6 @@ import gradtx
 from gradtx.base.roots import FLOOR, SHIFT, inverse_roots
 from tests.trees import assert_close, assert_equal, first_update, gradients, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def root(a, stronger=False):
     values, vectors = np.linalg.eigh(a / np.linalg.norm(a))

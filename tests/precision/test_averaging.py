@@ -11,8 +11,6 @@ import gradtx
 from tests import tokens
 from tests.trees import SHAPES, assert_close, assert_equal, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def mean_of(history, decay):
     weights = decay ** np.arange(len(history))[::-1]
@@ -53,6 +51,7 @@ def test_it_is_the_debiased_average_of_the_weights_after_each_update(tx):
     assert_close(gradtx.averaged_params(state), mean_of(history, 0.8))
 
 
+@pytest.mark.compiler
 def test_it_averages_the_master_weights_of_bfloat16_parameters():
     tx, w = gradtx.average_weights(gradtx.sgd(1e-4), 0.999), jnp.ones(3, jnp.bfloat16)
     params, state = train(gradtx.chain(tx, gradtx.scale(0.5)), w, jnp.ones((10, 3), w.dtype))
@@ -159,6 +158,7 @@ def test_skipped_steps_do_not_count(skipping):
     assert_close(gradtx.averaged_params(state), mean_of([-1, -2], 0.8))
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("start", [1, -0.9995, 1 + 1j])
 def test_a_slow_average_reaches_weights_that_rest(start):
     tx, w = gradtx.average_weights(gradtx.sgd(1.0), 0.9999), jnp.full(16, start + 0.0)

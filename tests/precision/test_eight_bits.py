@@ -17,8 +17,6 @@ from tests.catalogue import NOISE, OPTIMIZERS, TRANSFORMS, with_keywords
 from tests.tokens import mesh_of
 from tests.trees import assert_close, assert_equal, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16 = jnp.bfloat16
 eight = functools.partial(gradtx.narrow_moments, bits=8)
 MODEL = {"kernel": (64, 72), "bias": (72,)}
@@ -64,6 +62,7 @@ def test_every_optimizer_moves_as_in_float32(name):
         assert_close(*map(gradtx.nesterov_weights, (found, exact), (state, wide)), atol=0.3)
 
 
+@pytest.mark.compiler
 def test_a_large_leaf_takes_its_turn_on_a_cpu_with_the_same_result():
     tx, shapes = eight(gradtx.lamb(0.1, record_ratios=True)), {"a": (256, 128), "b": (130, 257)}
     params = random_tree(0, shapes, BF16)
@@ -118,6 +117,7 @@ def stepped(dp, steps, state=None):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, 16])
 def test_a_run_resumes_on_any_number_of_devices_with_the_same_state(bits, tmp_path):
     tx = gradtx.narrow_moments(gradtx.adamw(0.01), bits)
@@ -137,6 +137,7 @@ def test_a_run_resumes_on_any_number_of_devices_with_the_same_state(bits, tmp_pa
     assert_same_state(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "devices"), [(8, 3), (8, 8), (16, 8)])
 def test_shard_optimizer_stores_the_same_state(bits, devices):
     tx = gradtx.narrow_moments(gradtx.lamb(0.01), bits)
@@ -165,6 +166,7 @@ def test_an_explicit_mesh():
     assert_same_state(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [(32, 8, 16), (16, 8, 32), (8, 8, 8)], ids=str)
 def test_adopt_state_moves_a_run_between_formats(bits):
     def optimizer(bits):

@@ -29,6 +29,7 @@ def test_adagrads_sum_keeps_growing():
     assert_close(after_ones(gradtx.adagrad(0.0), 5000)[1][0].sum_of_squares, 5000.1)
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("apply", [gradtx.apply_updates, optax.apply_updates, eqx.apply_updates])
 @pytest.mark.parametrize(
     "tx",
@@ -62,6 +63,7 @@ def test_small_steps_add_up_without_params_and_in_nnx():
     assert w == model.w[...] == jnp.array(0.9, BF16)
 
 
+@pytest.mark.slow
 @NARROW
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_follows_float32(name, dtype):

@@ -8,6 +8,8 @@ import pytest
 import gradtx
 from tests.trees import assert_close, assert_equal, random_tree
 
+pytestmark = pytest.mark.compiler
+
 BF16 = jnp.bfloat16
 WIDE, NARROW = gradtx.trace(0.0), gradtx.narrow_moments(gradtx.trace(0.0), bits=8)
 
@@ -58,7 +60,10 @@ def test_a_stored_value_is_not_rounded_again_when_its_groups_scale_changes():
 
 def test_a_square_never_rounds_to_zero_and_zero_stays():
     x = jnp.full((128, 32), 1e-12).at[:, 0].set(1).at[:, 1].set(0).at[0].set(0)
-    assert_equal(stored(x) > 0, x > 0)
+    wide = gradtx.scale_by_rms(decay=0.0)
+    narrow = gradtx.narrow_moments(wide, bits=8)
+    state = jax.jit(narrow.update)(jnp.sqrt(x), narrow.init(x))[1]
+    assert_equal(gradtx.adopt_state(wide.init(x), state).nu > 0, x > 0)
 
 
 def test_a_nan_shows_in_its_group_and_no_other():
@@ -83,6 +88,7 @@ def test_a_slow_average_keeps_moving():
     assert ratios.std() < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [2**-20, 1e-4])
 @pytest.mark.parametrize("start", [1.0, -1.0])
 def test_steps_below_a_corrections_spacing_add_up(rate, start):
@@ -122,6 +128,7 @@ def test_adam_steps_alike_for_gradients_of_any_size(size):
     assert_close(jnp.abs(found).mean(), jnp.abs(exact).mean(), rtol=0.01, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_head", [False, True], ids=["embedding", "head"])
 def test_rare_tokens_learn_as_in_float32(is_head):
     """In a head, rare and frequent tokens share their groups."""

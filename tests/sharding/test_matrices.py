@@ -20,8 +20,6 @@ from gradtx.testing import check_transform
 from tests.tokens import mesh_of
 from tests.trees import assert_close, assert_equal, first_update, lenient, random_tree
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 P, Axes = jax.P, gradtx.Axes
 
 
@@ -87,6 +85,7 @@ def small_memory(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_one_device_follows_the_rule_block_by_block(expected):
     grads = [np.pad(g["late layers"][:, 5], [(0, 2), (0, 0)])[4:, :4] for g in GRADS]
     state = {"gram": np.eye(4), "total": 1}
@@ -98,6 +97,7 @@ def test_one_device_follows_the_rule_block_by_block(expected):
     assert_equal(expected[0]["bias"], GRADS[1]["bias"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("mode", ["Explicit", "Auto", "shard_map"])
 def test_any_sharding_gives_one_devices_updates_and_state(mode, large, expected, request):
@@ -132,6 +132,7 @@ def trainer(tx, devices, shard):
     return gradtx.data_parallel(loss_fn, tx, mesh_of(devices), shard=shard)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", ["none", "state", "params"])
 def test_no_device_repeats_anothers_matrix(shard):
     shapes = {"blocks": (8, 12, 8), "others": [(16, 16)] * 4}
@@ -140,6 +141,7 @@ def test_no_device_repeats_anothers_matrix(shard):
     assert alone == 4 * each > 0
 
 
+@pytest.mark.compiler
 def test_under_fsdp_only_the_gradient_momentum_and_update_travel():
     dp = trainer(gradtx.shampoo(0.1, stacked="blocks"), 4, "params")
     params = random_tree(0, {"blocks": (8, 128, 64), "bias": (3,)})

@@ -19,14 +19,13 @@ from gradtx.engine.state import declaration_of, find_states
 from tests.catalogue import TRANSFORMS
 from tests.trees import assert_close, lenient, random_tree
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 MODULES = [
     "",
     *(f".{m.name}" for m in pkgutil.iter_modules(optax.__path__) if m.ispkg and m.name[0] != "_"),
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["linen_pmap", "nnx_fine_tune", "equinox_regression"])
 def test_a_script_ends_at_optaxs_parameters_with_only_the_import_changed(script):
     def run(line):
@@ -62,6 +61,7 @@ def test_every_public_name_is_there_and_is_gradtxs_if_it_has_one(module):
     assert not hasattr(ours, "no_such_name") and set(dir(ours)) <= names
 
 
+@pytest.mark.slow
 def test_importing_it_warns_of_nothing():
     subprocess.run([sys.executable, "-W", "error", "-c", "from gradtx import optax"], check=True)
 

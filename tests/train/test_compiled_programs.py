@@ -14,6 +14,8 @@ from gradtx.sharding.programs import collectives
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, count, loss_fn, mesh_of
 from tests.trees import lenient
 
+pytestmark = pytest.mark.compiler
+
 P = jax.P
 PARAM_BYTES = sum(leaf.nbytes for leaf in jax.tree.leaves(PARAMS))
 
@@ -101,6 +103,7 @@ def test_one_microbatchs_activations_at_a_time():
     assert scratch(16) < scratch(1) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "shard"),
     [(gradtx.lamb(0.1), "state"), (optax.adamw(0.1), "params")],

@@ -25,8 +25,7 @@ from tests.train.cut_losses import (
 from tests.train.losses import per_example, stepped
 from tests.trees import assert_close, lenient
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
+pytestmark = pytest.mark.slow
 
 GIVEN = mixing.PARAMS, mixing.BATCHES[0]
 

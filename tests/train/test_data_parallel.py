@@ -10,8 +10,6 @@ import gradtx
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, batch, count, loss_fn, mesh_of, run
 from tests.trees import assert_close, assert_equal, lenient
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 ROWS = [
     np.random.default_rng(seed).normal(seed, 2, (32, 4)).astype(np.float32) for seed in range(3)
 ]

@@ -11,10 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 
 import gradtx
 from gradtx.sharding.programs import collectives
+from tests.pairs import all_pairs
 from tests.tokens import mesh_of
 from tests.trees import assert_close, lenient, random_tree
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 P = jax.P
 KEY, LAYERS, WIDTH, WORDS = jax.random.key(0), 8, 64, 101
@@ -108,6 +107,8 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.compiler
 @pytest.mark.parametrize("microbatches", [1, 2])
 @pytest.mark.parametrize("name", MODELS)
 def test_no_device_holds_the_stack_and_the_step_is_one_devices(name, microbatches):
@@ -162,9 +163,7 @@ GIVEN = {
 }
 
 
-@pytest.mark.parametrize("shard", ["none", "state", "params"])
-@pytest.mark.parametrize("spec", [P(None, "data"), P("model", "data")], ids=str)
-@pytest.mark.parametrize("how", GIVEN)
+@all_pairs(how=GIVEN, spec=[P(None, "data"), P("model", "data")], shard=["none", "state", "params"])
 def test_given_shardings_are_kept(how, spec, shard):
     with jax.set_mesh(mesh := two_axes()):
         params = GIVEN[how](spec)
@@ -212,6 +211,7 @@ def test_a_model_is_initialised_straight_into_its_shards():
     assert_close(state.params, make())
 
 
+@pytest.mark.compiler
 def test_a_plan_from_shapes_matches_the_real_state():
     params = {"kernel": np.ones((WIDTH, 1024), "f"), "odd": np.ones((101, 101), "f")}
     shapes = jax.eval_shape(lambda: params), jax.eval_shape(lambda: X)

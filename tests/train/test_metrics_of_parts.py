@@ -10,7 +10,7 @@ import pytest
 import gradtx
 from tests.trees import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.slow
 
 RNG = np.random.default_rng(0)
 PARAMS = {"w": RNG.normal(size=(8, 3)).astype("f")}

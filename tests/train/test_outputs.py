@@ -11,8 +11,6 @@ import gradtx
 from tests.train.losses import stepped
 from tests.trees import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.mark.parametrize("options", [{}, {"microbatches": 2}, {"span_devices": False}], ids=str)
 def test_auxiliary_maxima_and_sums(options):

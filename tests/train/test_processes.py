@@ -10,6 +10,8 @@ from tests import worker
 from tests.processes import free_port, launch
 from tests.trees import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def uninterrupted():

@@ -6,24 +6,20 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import gradtx
+from tests.pairs import all_pairs
 from tests.tokens import BATCHES, OPTIMIZERS, PARAMS, count, loss_fn, mesh_of, on_one_device, run
 from tests.trees import assert_close, lenient
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 P = jax.P
-DEVICES = pytest.mark.parametrize("devices", [1, 3, 8])
-MICROBATCHES = pytest.mark.parametrize("microbatches", [1, 2])
+SPLITS = {"devices": [1, 3, 8], "microbatches": [1, 2]}
+SHARDS, AXIS_TYPES = ["none", "state", "params"], [AxisType.Auto, AxisType.Explicit]
 
 
 def assert_same_run(name, params, state, losses):
     assert_close((params, state, losses), on_one_device(name), rtol=1e-4, atol=1e-5)
 
 
-@DEVICES
-@MICROBATCHES
-@pytest.mark.parametrize("shard", ["none", "state", "params"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@all_pairs(name=OPTIMIZERS, shard=SHARDS, **SPLITS)
 def test_data_parallel(name, shard, microbatches, devices):
     dp = gradtx.data_parallel(
         loss_fn, OPTIMIZERS[name], mesh_of(devices), microbatches, count, shard
@@ -33,11 +29,13 @@ def test_data_parallel(name, shard, microbatches, devices):
     assert state.step == 3
 
 
-@DEVICES
-@MICROBATCHES
-@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
-@pytest.mark.parametrize("name", ["sgd", "lamb", "shampoo"])
-@pytest.mark.parametrize("mode", ["pmap", "shard_map", "shard_map unchecked"])
+@pytest.mark.slow
+@all_pairs(
+    mode=["pmap", "shard_map", "shard_map unchecked"],
+    name=["sgd", "lamb", "shampoo"],
+    sharded=[False, True],
+    **SPLITS,
+)
 def test_own_mapped_loop(mode, name, sharded, microbatches, devices):
     mesh = mesh_of(devices)
     tx = gradtx.shard_optimizer(OPTIMIZERS[name], "data") if sharded else OPTIMIZERS[name]
@@ -71,10 +69,8 @@ def test_own_mapped_loop(mode, name, sharded, microbatches, devices):
     assert_same_run(name, params, state, losses)
 
 
-@DEVICES
-@MICROBATCHES
-@pytest.mark.parametrize("name", ["sgd", "lamb", "shampoo"])
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
+@all_pairs(axis_type=AXIS_TYPES, name=["sgd", "lamb", "shampoo"], **SPLITS)
 def test_own_jit_loop(axis_type, name, microbatches, devices):
     mesh, tx = jax.make_mesh((devices,), ("data",), (axis_type,)), OPTIMIZERS[name]
 
@@ -96,9 +92,8 @@ def test_own_jit_loop(axis_type, name, microbatches, devices):
 MODEL_SPECS = dict.fromkeys(PARAMS, P()) | {"blocks": P(None, None, "model"), "mix": P("model")}
 
 
-@pytest.mark.parametrize("shard", ["none", "state", "params"])
-@pytest.mark.parametrize("span_devices", [False, True])
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
+@all_pairs(axis_type=AXIS_TYPES, span_devices=[False, True], shard=SHARDS)
 def test_a_model_axis(axis_type, span_devices, shard):
     mesh = jax.make_mesh((4, 2), ("data", "model"), (axis_type,) * 2)
     params = jax.device_put(PARAMS, {k: NamedSharding(mesh, s) for k, s in MODEL_SPECS.items()})

@@ -17,8 +17,6 @@ from gradtx.sharding.topology import in_network_order
 from tests.tokens import mesh_of
 from tests.trees import assert_close, assert_equal, lenient
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 ONES = np.ones(8, np.float32)
 
 

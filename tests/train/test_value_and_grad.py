@@ -9,8 +9,6 @@ import gradtx
 from tests.tokens import mesh_of
 from tests.trees import assert_close, assert_equal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 P = jax.P
 MODES = ["pmap", "checked", "unchecked", "jit"]
 

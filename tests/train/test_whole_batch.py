@@ -9,18 +9,15 @@ import pytest
 
 import gradtx
 from tests import mixing, tokens
+from tests.pairs import all_pairs
 from tests.tokens import mesh_of, run
 from tests.train.losses import ONES, per_example, stepped
 from tests.trees import assert_close, lenient
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-
-@pytest.mark.parametrize("devices", [1, 3, 8])
-@pytest.mark.parametrize("shard", ["none", "state", "params"])
-@pytest.mark.parametrize("pieces", [1, 2])
-@pytest.mark.parametrize(("name", "inner"), [("contrastive", "embed"), ("mixture", "route")])
-def test_losses_that_mix_examples(name, inner, pieces, shard, devices):
+@all_pairs(name=mixing.LOSSES, pieces=[1, 2], shard=["none", "state", "params"], devices=[1, 3, 8])
+def test_losses_that_mix_examples(name, pieces, shard, devices):
+    inner = {"contrastive": "embed", "mixture": "route"}[name]
     loss_fn = mixing.LOSSES[name]
     if pieces > 1:
         loss_fn = functools.partial(
@@ -143,6 +140,7 @@ def test_evaluation_sees_each_batch_whole_and_keeps_sums_and_maxima():
     )
 
 
+@pytest.mark.compiler
 def test_microbatched_holds_one_microbatchs_activations_and_sums_in_float32():
     def deep(w, x):
         for _ in range(12):

@@ -14,8 +14,6 @@ from gradtx import Axes
 from tests.tokens import mesh_of
 from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 KEY = jax.random.key(0)
 IN_OUT, OUT_IN = "0>1", "1>0"
 ATTENTION = {"key": "0>12", "out": "01>2", "query": "0>12", "value": "0>12"}
@@ -195,6 +193,7 @@ def along(*axes):
     return apart
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize(
     ("tree", "told", "stack"),
@@ -218,6 +217,7 @@ def test_scanned_layers_are_found_or_refused(name):
     OPTIMIZERS[name](exclude="experts").init(shapes({"experts": (4, 8, 16)}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", "recipe", "lamb", "lars"])
 @pytest.mark.parametrize(("parts", "ends"), [((8, 4, 4), [8, 12]), (2, [8])])
 def test_the_parts_of_a_fused_matrix_step_as_if_alone(name, parts, ends):
