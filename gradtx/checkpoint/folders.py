@@ -74,6 +74,11 @@ def finished(directory: epath.Path) -> list[Folder]:
     return [folder for folder in _named(directory) if _is_finished(folder.path)]
 
 
+def latest(directory: epath.Path) -> Folder | None:
+    """The last of `finished`, without a look into all the others."""
+    return next((f for f in reversed(_named(directory)) if _is_finished(f.path)), None)
+
+
 def next_number(directory: epath.Path) -> int:
     return max((folder.number for folder in _named(directory)), default=0) + 1
 

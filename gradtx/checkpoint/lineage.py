@@ -4,8 +4,9 @@ A save removes older checkpoints, which is right only if it descends from them. 
 is later than theirs, or if this program saved or restored one of them and has not gone back since.
 """
 
-import dataclasses
+import os
 import warnings
+from typing import NamedTuple
 
 from etils import epath
 
@@ -14,69 +15,70 @@ from gradtx.checkpoint import folders
 from gradtx.checkpoint.folders import Folder
 
 
-@dataclasses.dataclass
-class _Visit:
-    """What this program has done in one directory."""
+class _Visit(NamedTuple):
+    """The checkpoint that this program saved or restored last in a directory."""
 
-    # The checkpoint that it saved or restored last.
-    last: Folder | None = None
-    has_restored_last: bool = False
-    # For each checkpoint that the run went on from, the number of the save that followed.
-    continued_by: dict[int, int] = dataclasses.field(default_factory=dict)
+    folder: Folder
+    is_restored: bool = False
+    is_partial: bool = False
 
 
 _visits: dict[epath.Path, _Visit] = {}
+# For each checkpoint that this program went on from, the number of the save that followed.
+_continued_by: dict[Folder, int] = {}
 
 
-def _visit(directory: epath.Path) -> _Visit:
-    return _visits.setdefault(directory, _Visit())
-
-
-def note_restore(folder: Folder) -> None:
-    visit = _visit(folder.path.parent)
-    visit.last, visit.has_restored_last = folder, True
+def note_restore(folder: Folder, *, is_partial: bool) -> None:
+    _visits[folder.path.parent] = _Visit(folder, is_restored=True, is_partial=is_partial)
 
 
 def note_save(folder: Folder) -> None:
-    visit = _visit(folder.path.parent)
-    if visit.last and visit.has_restored_last:
-        visit.continued_by[visit.last.number] = folder.number
-    visit.last, visit.has_restored_last = folder, False
+    last = _visits.get(folder.path.parent)
+    if last and last.is_restored and not last.is_partial:
+        _continued_by[last.folder] = folder.number
+    # A directory that was emptied uses its names again.
+    _continued_by.pop(folder, None)
+    _visits[folder.path.parent] = _Visit(folder)
 
 
-def protect_other_runs(directory: epath.Path, step: int | None) -> None:
-    """Refuse a save that starts over. Where no steps show that, keep what it may replace."""
-    found, visit = folders.finished(directory), _visit(directory)
-    if not found:
-        return
-    latest = found[-1]
-    origin = visit.last if visit.has_restored_last or visit.last == latest else None
-    if step is not None and latest.step is not None:
-        checks.require(
-            step > latest.step or (origin and (origin.step or 0) <= step),
-            f"{directory} has a checkpoint of step {latest.step}, and this run is at step {step} "
-            "without having restored one from that step or before. Saving would remove the other "
-            "run's checkpoints. Call gradtx.restore first, or give this run another directory.",
-        )
-    elif origin is None and (kept := [f.path.name for f in found if folders.keep_for_good(f.path)]):
+def continues_latest(directory: epath.Path, step: int | None) -> bool:
+    """Whether a save is known to continue the run, if there is one. It raises if it starts over."""
+    latest, last = folders.latest(directory), _visits.get(directory)
+    if latest is None:
+        return True
+    origin = last.folder if last and (last.is_restored or last.folder == latest) else None
+    if step is None or latest.step is None:
+        return origin is not None
+    checks.require(
+        step > latest.step or (origin and (origin.step or 0) <= step),
+        f"{directory} has a checkpoint of step {latest.step}, and this run is at step {step} "
+        "without having restored one from that step or before. Saving would remove the other "
+        "run's checkpoints. Call gradtx.restore first, or give this run another directory.",
+    )
+    return True
+
+
+def keep_all(directory: epath.Path) -> None:
+    """Spare the checkpoints of what may be another run."""
+    if kept := [f.path.name for f in folders.finished(directory) if folders.keep_for_good(f.path)]:
         warnings.warn(
             f"save: this program did not restore from {directory}, so {', '.join(kept)} may be "
             "another run's, and will never be removed. Restore first, or pass step= to each save.",
-            stacklevel=2,
+            skip_file_prefixes=(os.path.dirname(os.path.dirname(__file__)) + os.sep,),
         )
 
 
 def oldest_first(directory: epath.Path) -> list[Folder]:
-    """The finished checkpoints, in the order in which to remove them.
+    """The finished checkpoints, in the order in which to remove them. The latest is always last.
 
     One that the run restored counts as the last before the run's next save. So it outlives the
     later ones that the run passed over, which may be damaged.
     """
-    continued_by = _visit(directory).continued_by
 
     def place(folder: Folder) -> float:
-        if folder.number in continued_by and not folders.is_kept(folder.path):
-            return continued_by[folder.number] - 0.5
+        if folder in _continued_by and not folders.is_kept(folder.path):
+            return _continued_by[folder] - 0.5
         return folder.number
 
-    return sorted(folders.finished(directory), key=place)
+    found = folders.finished(directory)
+    return sorted(found[:-1], key=place) + found[-1:]

@@ -66,7 +66,7 @@ def restore(
         return restore(directory, target, number=None, step=None, partial=partial, missing_ok=False)
     with _advising(chosen.path, way_out):
         format_1.compare(sums)
-    lineage.note_restore(chosen)
+    lineage.note_restore(chosen, is_partial=partial)
     return tree.replace(values)
 
 

@@ -51,11 +51,12 @@ class Save:
                 f"the processes give different {what}: {calls[0][what]} and "
                 f"{different and different[what]}. All must make the same call.",
             )
+        # Before the claim, so that a refused program does not block the directory's own run.
+        self._continues = on_primary(lambda: lineage.continues_latest(self._directory, step))
         with self._storage():
             token, self.number = on_primary(self._claim)
             if token and jax.process_count() > 1:
                 on_all(lambda: self._see(token))
-        on_primary(lambda: lineage.protect_other_runs(self._directory, step))
         self._folder = self._directory / folders.name(self.number, step)
 
     def _take(self, directory: str | os.PathLike[str], state: PyTree) -> dict[str, Any]:
@@ -82,6 +83,8 @@ class Save:
         if not location.is_bucket(self._directory):
             self._directory.mkdir(parents=True, exist_ok=True)
         is_new = lease.claim(self._directory)
+        if not self._continues:
+            lineage.keep_all(self._directory)
         return lease.token() if is_new else None, folders.next_number(self._directory)
 
     def _see(self, token: str) -> None:

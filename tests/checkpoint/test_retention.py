@@ -18,6 +18,7 @@ def steps_in(directory):
 def start_another_program():
     gradtx.wait_for_saves(release=True)
     lineage._visits.clear()
+    lineage._continued_by.clear()
 
 
 @pytest.fixture
@@ -36,7 +37,8 @@ def test_a_rerun_that_forgets_to_restore_is_refused(run, rerun, options):
             ValueError, match=r"^save: .* of step 1000, .*Call gradtx.restore first"
         ):
             gradtx.save(run, STATE, step=step, **options)
-    assert sorted(os.listdir(run)) == [".writer", "gradtx_1_step_900", "gradtx_2_step_1000"]
+    assert steps_in(run) == [900, 1000] and len(list(run.glob("gradtx_*"))) == 2
+    assert (run / ".writer").exists() == (rerun is not start_another_program)
 
 
 def test_the_latest_step_is_saved_again_only_by_its_own_run(run):
@@ -67,8 +69,9 @@ def test_without_steps_another_runs_checkpoints_are_never_removed(tmp_path):
     for _ in range(2):
         gradtx.save(tmp_path, STATE)
     start_another_program()
-    with pytest.warns(UserWarning, match="gradtx_1, gradtx_2 may be another run's"):
+    with pytest.warns(UserWarning, match="gradtx_1, gradtx_2 may be another run's") as seen:
         gradtx.save(tmp_path, {"w": 2})
+    assert seen[0].filename == __file__
     start_another_program()
     gradtx.restore(tmp_path, STATE)
     for _ in range(2):
@@ -115,3 +118,18 @@ def test_a_copy_that_lacks_the_commit_file_is_still_a_checkpoint(run):
     (run / "gradtx_2_step_1000" / "commit_success.txt").unlink()
     gradtx.save(run, STATE, step=1100)
     assert gradtx.restore(run, {"w": 0}, step=1000) == STATE
+
+
+@pytest.mark.parametrize("keep", [1, 2])
+def test_a_directory_that_was_emptied_forgets_its_old_run(run, keep):
+    gradtx.restore(run, STATE)
+    shutil.rmtree(run)
+    for step in (900, 1000, 1100, 1200):
+        gradtx.save(run, STATE, step=step, keep=keep)
+    assert steps_in(run) == [1100, 1200][-keep:]
+
+
+def test_reading_part_of_an_older_checkpoint_does_not_favour_it(run):
+    gradtx.restore(run, STATE, step=900, partial=True)
+    gradtx.save(run, STATE, step=1100)
+    assert steps_in(run) == [1000, 1100]
