@@ -68,4 +68,6 @@ if __name__ == "__main__":
     print("uneven")
     with pytest.raises(ValueError, match="different numbers of batches"):
         dp.evaluate(state, [np.ones(2)] * (1 + process))
+    with pytest.raises(ValueError, match="different shapes or dtypes"):
+        dp.evaluate(state, [np.ones((2, 1 + process))])
     print("evaluate")

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -18,6 +17,13 @@ from gradtx.sharding.mesh import size_of
 from gradtx.tree.shards import MeshAxes
 
 _FINISHED = -1
+
+
+def _outline(batch: PyTree) -> np.ndarray:
+    """The number of examples, and a digest of one example's shapes and dtypes."""
+    leaves = [leaf for leaf in jax.tree.leaves(batch) if getattr(leaf, "shape", ())]
+    types = [(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype, True)) for x in leaves]
+    return np.int32([leaves[0].shape[0] if leaves else 0, zlib.crc32(repr(types).encode()) >> 1])
 
 
 class Feeder:
@@ -46,55 +52,50 @@ class Feeder:
         Any process's batch may change at any step, so each must wait for the others' shapes. It
         does so after the block, whose transfers then overlap with the step before.
         """
-        leaves = jax.tree.leaves(batch)
-        shapes = [(np.shape(leaf), str(jnp.result_type(leaf))) for leaf in leaves]
-        examples = np.shape(leaves[0])[0] if np.ndim(leaves[0]) else 0
-        own = np.uint32([examples, zlib.crc32(repr(shapes).encode())])
-        rows = np.tile(own, (self._devices // self._processes, 1))
+        rows = np.tile(_outline(batch), (self._devices // self._processes, 1))
         gathered = self._replicate(self._place(rows))
         try:
             yield
         finally:
-            self._refuse_differences(np.asarray(gathered), shapes)
+            sizes, digests = np.asarray(gathered).T
+            if len(found := np.unique(sizes)) > 1:
+                raise ValueError(
+                    f"{self._caller}: the processes gave batches of {found.tolist()} examples. "
+                    "Give each the same number. For an epoch's last batch, give minibatches "
+                    'last="drop".'
+                )
+            self._require_like_examples(digests)
 
-    def _refuse_differences(self, rows: np.ndarray, shapes: list[Any]) -> None:
-        sizes, digests = map(np.unique, rows.T)
-        if len(sizes) > 1:
+    def _require_like_examples(self, digests: np.ndarray) -> None:
+        if len(np.unique(digests)) > 1:
             raise ValueError(
-                f"{self._caller}: the processes gave batches of {sizes.tolist()} examples. Give "
-                'each the same number. For an epoch\'s last batch, give minibatches last="drop".'
-            )
-        if len(digests) > 1:
-            raise ValueError(
-                f"{self._caller}: the processes gave batches of different shapes or dtypes. This "
-                f"one's are {shapes}. Pad every process's sequences to the same length."
+                f"{self._caller}: the processes gave examples of different shapes or dtypes. Pad "
+                "every process's sequences to the same length."
             )
 
     def whole_batches(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
         """Batches of any sizes as global ones. One that does not split evenly is replicated."""
         for batch in batches:
             processes = self._feeding_processes(batch)
-            counts = self._sizes(self._own_size(batch))[:processes]
+            counts = self._sizes(_outline(batch))[:processes]
+            if self._processes == 1 or any(map(np.size, jax.tree.leaves(batch))):
+                batch_size_of(self._caller, batch)
             if len(set(counts)) == 1 and counts[0] % (self._devices // processes) == 0:
                 yield jax.tree.map(self._place, batch)
             else:
                 yield jax.tree.map(functools.partial(self._replicated, counts), batch)
-        self._sizes(_FINISHED)
+        self._sizes(np.int32([_FINISHED, 0]))
 
-    def _own_size(self, batch: PyTree) -> int:
-        # A process's share of a short last batch may be empty.
-        empty = self._processes > 1 and all(len(leaf) == 0 for leaf in jax.tree.leaves(batch))
-        return 0 if empty else batch_size_of(self._caller, batch)
-
-    def _sizes(self, own: int) -> np.ndarray:
-        sizes = np.array([own])
-        if self._processes > 1:
-            sizes = from_all_processes(sizes, tiled=True)
+    def _sizes(self, outline: np.ndarray) -> np.ndarray:
+        """Every process's number of examples, which may be 0 in a short last batch."""
+        rows = from_all_processes(outline, tiled=False) if self._processes > 1 else outline[None]
+        sizes, digests = rows.T
         if sizes.min() == _FINISHED != sizes.max():
             raise ValueError(
                 f"{self._caller}: the processes gave evaluate different numbers of batches. Give "
                 "each the same number, with empty ones at the end if need be."
             )
+        self._require_like_examples(digests)
         return sizes
 
     def _replicated(self, counts: np.ndarray, leaf: Any) -> jax.Array:
