@@ -22,7 +22,7 @@ from gradtx.engine.storage import MomentTree
     total_weight="progress",
     grad_sum="moment",
     inner_state="inner",
-    has_updated=lambda state: state.mini_step == 0,
+    has_updated=lambda old, new: new.gradient_step != old.gradient_step,
 )
 class AccumulateState(NamedTuple):
     """`mini_step` counts the calls of this window, and `gradient_step` the finished windows."""

@@ -25,7 +25,7 @@ _MEMORY = 10
     finite_steps="statistic",
     typical_norm="statistic",
     metrics=lambda state: {"skipped": state.skipped, "skipped_in_a_row": state.skipped_in_a_row},
-    has_updated=lambda state: state.skipped_in_a_row == 0,
+    has_updated=lambda old, new: new.skipped_in_a_row == 0,
 )
 class SkipCountState(NamedTuple):
     """`typical_norm` is a moving average of the `finite_steps` finite norms so far."""

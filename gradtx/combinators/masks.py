@@ -22,7 +22,7 @@ from gradtx.tree import AxesByGlob, AxisSpec, Choice, FlatTree, Selection
 from gradtx.tree.patterns import matching, values_by_leaf
 
 
-@declare_state("masked", inner_state="inner")
+@declare_state("masked", inner_state="group")
 class MaskedState(NamedTuple):
     inner_state: Any
 

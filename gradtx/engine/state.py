@@ -11,9 +11,10 @@ from gradtx.tree.paths import Keys, keys_of
 
 type Role = Literal[
     "moment", "square", "block", "count", "step", "examples", "progress", "statistic",
-    "learning_rate", "report", "setting", "inner", "groups",
+    "learning_rate", "report", "setting", "inner", "group", "groups",
 ]  # fmt: skip
 MOMENTS: tuple[Role, ...] = ("moment", "square")
+NESTED: tuple[Role, ...] = ("inner", "group", "groups")
 type Metrics = Callable[[Any], Mapping[str, jax.Array]]
 
 
@@ -22,7 +23,7 @@ class Declaration(NamedTuple):
     roles: Mapping[str, Role]
     metrics: Metrics | None = None
     upgrade: str | None = None
-    has_updated: Callable[[Any], jax.Array] | None = None
+    has_updated: Callable[[Any, Any], jax.Array] | None = None
 
     def fields(self, *roles: Role) -> list[str]:
         return [field for field, role in self.roles.items() if role in roles]
@@ -38,7 +39,7 @@ def declare_state[State: type](
     *,
     metrics: Metrics | None = None,
     upgrade: str | None = None,
-    has_updated: Callable[[Any], jax.Array] | None = None,
+    has_updated: Callable[[Any, Any], jax.Array] | None = None,
     **roles: str,
 ) -> Callable[[State], State]:
     """Say what each field of a state is, for `per_leaf`, sharding, `adopt_state` and `metrics`.
@@ -46,7 +47,7 @@ def declare_state[State: type](
     | Role | The field holds | `adopt_state` |
     |---|---|---|
     | `"moment"` | An array for each parameter, sharded like it | Carries it, or raises |
-    | `"square"` | An average of squared gradients, such as Adam's `v` | Also fills in new rows |
+    | `"square"` | A moment of squared gradients, such as Adam's `v` | Also fills in new rows |
     | `"block"` | An array for each block of a matrix, from `per_matrix` | Carries it, or raises |
     | `"count"` | The steps that this state's moments have seen | Carries it with them |
     | `"step"`, `"examples"` | The place in a schedule | Continues from the old run's |
@@ -54,14 +55,15 @@ def declare_state[State: type](
     | `"statistic"` | A number that can start again | Carries it if it has a place |
     | `"learning_rate"`, `"report"` | A value for `metrics` | Leaves it |
     | `"setting"` | A copy of a hyperparameter | Leaves it |
-    | `"inner"`, `"groups"` | Another transform's state, or a dict of them by label | Looks inside |
+    | `"inner"` | Another transform's state | Looks inside |
+    | `"group"`, `"groups"` | The same for only some leaves, or a dict of those | Looks inside |
 
     Args:
         kind: The algorithm's name. `adopt_state` moves fields between states of one kind.
         metrics: A function from the state to a dict of values, to show in place of its reports.
         upgrade: Advice that `restore` gives if a checkpoint has something else in this place.
-        has_updated: For a wrapper that updates nothing on some calls: a function from the state to
-            whether the call that returned it updated. `average_weights` counts only those calls.
+        has_updated: For a wrapper that updates nothing on some calls: a function from the states
+            before and after a call to whether it updated. `average_weights` counts only those.
         **roles: The role of each field of the NamedTuple that this decorates.
 
     Examples:

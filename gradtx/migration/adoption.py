@@ -7,23 +7,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_array, is_trainable, widen
 from gradtx.combinators.accumulation import AccumulateState
-from gradtx.engine.state import MOMENTS, Role, declaration_of, instances
+from gradtx.engine.state import MOMENTS, NESTED, Role, declaration_of, instances
 from gradtx.engine.storage import MomentTree, elements
 from gradtx.migration.conversion import master_like, moment_like
-from gradtx.migration.new_elements import grown_like, has_grown, typical_size
+from gradtx.migration.new_elements import grown_like, has_grown
 from gradtx.migration.optax_states import (
+    INJECTED,
     as_accumulate,
     as_factored,
     foreign_declaration,
     without_scheduled_values,
 )
-from gradtx.optimizers.learning_rate import ConstantRateState
 from gradtx.optimizers.sgd import MOMENTUM
 from gradtx.precision.averaging import restarted_at
 from gradtx.precision.master_weights import MASTER_WEIGHTS, MasterWeightsState
@@ -64,9 +63,12 @@ def _map_entries(
         kind, roles, *_ = declaration_of(node) or foreign_declaration(node)
         # Momentum after the learning rate, as in LARS, has another sign and unit than before it.
         kind += " after the learning rate" if kind == MOMENTUM and after_rate else ""
+        if kind == INJECTED:  # one algorithm's learning rate does not suit another
+            inner = {e.kind for e in _entries(node.inner_state) if e.role in MOMENTS}
+            kind += f"({', '.join(sorted(inner - {MASTER_WEIGHTS}))})"
 
         def mapped(field: str, value: Any) -> Any:
-            if roles[field] in ("inner", "groups"):
+            if roles[field] in NESTED:
                 return _map_entries(function, value, (*place, field), after_rate)
             flat = MomentTree(value)
             return flat.replace(
@@ -115,6 +117,19 @@ def _converted(old: Any, new: Any, kind: type, convert: Callable[[Any], Any]) ->
     return old
 
 
+def _are_in_like_places(takers: list[_Entry], givers: list[_Entry]) -> bool:
+    """Whether the entries pair up in order: by their places, or by their groups' labels alone."""
+
+    def labels(entries: list[_Entry]) -> list[Keys]:
+        return [tuple(key for key in entry.place if not key.isdigit()) for entry in entries]
+
+    return (
+        len(takers) == len(givers) == 1
+        or [entry.place for entry in takers] == [entry.place for entry in givers]
+        or (labels(takers) == labels(givers) and len(set(labels(takers))) == len(takers))
+    )
+
+
 def _match_moments(new: list[_Entry], old: list[_Entry]) -> _Pairs:
     """Each new entry that has an old one of its kind, field and parameter, with that one."""
     groups: dict[Any, tuple[list[_Entry], ...]] = collections.defaultdict(lambda: ([], []))
@@ -125,8 +140,7 @@ def _match_moments(new: list[_Entry], old: list[_Entry]) -> _Pairs:
     for (kind, name), (takers, givers) in groups.items():
         if takers and givers:
             checks.require(
-                len(takers) == len(givers) == 1
-                or [entry.place for entry in takers] == [entry.place for entry in givers],
+                _are_in_like_places(takers, givers),
                 f'the match is ambiguous: "{name}" of {kind} occurs {len(givers)} times in the '
                 f"old state and {len(takers)} in the new. Adopt each part of the chain by itself.",
             )
@@ -188,32 +202,6 @@ def _carried(entry: _Entry, value: Any) -> Any:
     if has_grown(jnp.shape(elements(value)), entry.shape):
         return grown_like(entry.value, value, convert, is_square=entry.role == "square")
     return convert(entry.value, value)
-
-
-def _squares_of_new_leaves(new: list[_Entry], pairs: _Pairs) -> dict[tuple[Keys, str], Any]:
-    """Second moments for the leaves that join a transform whose other leaves continue."""
-    carried, others = {id(taker) for taker, _ in pairs}, collections.defaultdict(list)
-    for taker, giver in pairs:
-        if taker.role == "square":
-            others[taker.place].append(giver.value)
-    fresh = [e for e in new if e.role == "square" and id(e) not in carried and e.place in others]
-    sizes = {place: typical_size(others[place]) for place in {entry.place for entry in fresh}}
-    return {e[:2]: jnp.full_like(elements(e.value), sizes[e.place], jnp.float32) for e in fresh}
-
-
-def _check_the_rate_is_kept(new_state: Any, old: list[_Entry], pairs: _Pairs) -> None:
-    """An injected learning rate may have been lowered by hand, which only the state shows."""
-    carried = {id(giver) for _, giver in pairs}
-    constants = [
-        unbox(state.last_rate) for state in instances(new_state, ConstantRateState).values()
-    ]
-    for entry in old:
-        if entry.name == "hyperparams/learning_rate" and id(entry) not in carried and constants:
-            checks.require(
-                any(np.allclose(np.float32(entry.value), rate, 2**-7, 0) for rate in constants),
-                f"the old state holds a learning rate of {entry.value}, and the new optimizer has "
-                f'{constants[0]}. Build it with the old rate, or pass drop="{entry.name}".',
-            )
 
 
 def _with_run_of(new: TrainState, old: TrainState) -> TrainState:
@@ -291,8 +279,7 @@ def adopt_state(
         kept = [entry for entry in kept if id(entry) not in dropped]
     pairs = _match_moments([entry for entry in new if not entry.is_count], kept)
     _check_nothing_is_lost(old_state, kept, pairs)
-    _check_the_rate_is_kept(new_state, kept, pairs)
-    values = {taker[:2]: giver.value for taker, giver in pairs} | _squares_of_new_leaves(new, pairs)
+    values = {taker[:2]: giver.value for taker, giver in pairs}
     values |= {entry[:2]: count for entry, count in _counts(new, old, pairs, step)}
     for entry in (e for e in new if e.role == "examples"):
         if examples is not None:

@@ -1,17 +1,16 @@
-"""The moments of elements that the old run did not have: new rows, and newly trained leaves.
+"""The moments of the rows that a leaf has gained, as an embedding does with new tokens.
 
 They join a state whose step count is already large, so Adam no longer corrects their second moment
 for its start. From zero, their steps would be up to six times too large for a thousand steps. So a
-second moment starts from what the old elements have seen, and every other moment starts fresh.
+second moment starts from the old rows' largest, and every other moment starts fresh.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradtx.engine.storage import elements
 from gradtx.migration.conversion import moment_like
@@ -50,9 +49,3 @@ def grown_like(
 def _on_mesh_of(array: jax.Array, function: Callable[..., Any]) -> Callable[..., Any]:
     """On an Explicit mesh, JAX would refuse to pad a sharded axis."""
     return jax.jit(with_auto_axes(function, jax.typeof(array).sharding.mesh, jax.P()))
-
-
-def typical_size(squares: Sequence[Any]) -> float:
-    """The second moment for a new leaf: the median of the old leaves' means."""
-    means = [jnp.mean(in_full(square), dtype=jnp.float32) for square in squares]
-    return float(np.median(jax.device_get(means)))

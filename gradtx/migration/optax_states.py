@@ -14,11 +14,12 @@ from gradtx.optimizers.adafactor import FactoredState
 from gradtx.optimizers.sgd import MOMENTUM
 from gradtx.tree.paths import unbox
 
+INJECTED = "inject_hyperparams"
 # By name, because Optax keeps some of these classes private.
 _KINDS = {
     "EmaState": "ema",
-    "InjectHyperparamsState": "inject_hyperparams",
-    "InjectStatefulHyperparamsState": "inject_hyperparams",
+    "InjectHyperparamsState": INJECTED,
+    "InjectStatefulHyperparamsState": INJECTED,
     "MuonState": "muon",
     "ScaleByAdamState": "adam",
     "ScaleByRmsState": "rmsprop",
@@ -28,7 +29,15 @@ _KINDS = {
     "ScaleByRssState": "adagrad",
     "TraceState": MOMENTUM,
 }
-_ROLES: dict[str, Role] = {"hyperparams": "statistic", "ns_coeffs": "setting", "nu": "square"}
+# Any other field is carried as it is, since nothing says how to fill in its new rows.
+_ROLES: dict[str, Role] = {
+    "ema": "moment",
+    "mu": "moment",
+    "trace": "moment",
+    "nu": "square",
+    "sum_of_squares": "square",
+    "ns_coeffs": "setting",
+}
 
 
 def foreign_declaration(state: Any) -> Declaration:
@@ -42,11 +51,12 @@ def foreign_declaration(state: Any) -> Declaration:
             return "inner"
         if isinstance(state, optax.ApplyIfFiniteState):
             return "statistic"
-        return _ROLES.get(field, "moment")
+        return _ROLES.get(field, "progress")
 
     roles = {field: role(field, value) for field, value in state._asdict().items()}
     if "count" in roles:
-        roles["count"] = "count" if sum(role in MOMENTS for role in roles.values()) > 1 else "step"
+        others = (role for field, role in roles.items() if field not in ("count", "hyperparams"))
+        roles["count"] = "count" if {*MOMENTS, "progress"} & set(others) else "step"
     is_optax = type(state).__module__.startswith("optax.")
     return Declaration(_KINDS.get(name, name) if is_optax else name, roles)
 

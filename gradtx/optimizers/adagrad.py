@@ -11,7 +11,7 @@ from gradtx.engine import Leaf, Moments, declare_state, per_leaf
 from gradtx.optimizers.learning_rate import scale_by_learning_rate
 
 
-@declare_state("adagrad", sum_of_squares="moment")
+@declare_state("adagrad", sum_of_squares="square")
 class ScaleByRssState(NamedTuple):
     sum_of_squares: PyTree
 

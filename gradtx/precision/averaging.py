@@ -26,7 +26,7 @@ from gradtx.engine import (
 from gradtx.engine.state import instances
 from gradtx.precision.chain_end import at_chain_end
 from gradtx.precision.optax_wrappers import is_followed_in_optax_chain, wrapper_that_changes_updates
-from gradtx.precision.real_steps import has_updated, may_hold_back
+from gradtx.precision.real_steps import has_updated, holds_back_a_group, may_hold_back
 from gradtx.precision.rounding import added_at_random
 from gradtx.tree import FlatTree
 from gradtx.tree.paths import is_box, require_alike, unbox
@@ -61,6 +61,13 @@ class _AverageWeights(Wrapper):
         return AverageWeightsState(first, zero_count(), self.inner.init(scope))
 
     def run(self, flow: Flow, scope: Scope, state: AverageWeightsState) -> Pending:
+        # Not in `init`, so that a stored state of such a run can still be opened and moved.
+        if holds_back_a_group(state.inner_state):
+            raise ValueError(
+                "average_weights: a group of leaves accumulates or skips steps by itself, so the "
+                "leaves have no steps in common to average. Put average_weights inside each group, "
+                "or the accumulating or skipping wrapper around all the groups."
+            )
         pending, trained = self.inner.run(flow, scope, state.inner_state), self.trained(scope)
         own: list[Pending] = []
 
@@ -68,7 +75,7 @@ class _AverageWeights(Wrapper):
             counts: Any = True
             if may_hold_back(state.inner_state):
                 flow.values(scope)  # the inner state is known only once its rules have run
-                counts = has_updated(pending())
+                counts = has_updated(state.inner_state, pending())
             own.append(self._rule(counts).run(flow, trained, state))
 
         key = 1, id(own)  # after the master weights, whose update is the true one
@@ -104,8 +111,9 @@ def average_weights(tx: AnyTransform, decay: checks.Decay) -> Transform:
     """Keep a debiased moving average of the weights after each update, for `averaged_params`.
 
     It takes 4 bytes for each parameter that `tx` does not `freeze`, and is sharded like the
-    moments. The updates are unchanged. A call in which `tx` only accumulates a gradient, or skips
-    it, does not count as a step. The average is rounded stochastically, so that it never stalls.
+    moments. The updates are unchanged. A call does not count as a step if `tx` holds it back, by
+    `accumulate`, `skip_nonfinite` or `with_loss_scaling`, or by Optax's `MultiSteps`, `apply_every`
+    or `apply_if_finite`. The average is rounded stochastically, so that it never stalls.
     With 8-bit state outside `data_parallel`, it averages the bfloat16 weights and not the master
     weights.
 

@@ -140,8 +140,8 @@ class _MasterWeights(Stage):
             raise ValueError(
                 f"{self._name}: some parameters have low precision, so its updates come from "
                 f"float32 master weights, and Optax's {wrapper} does not add those updates to the "
-                "parameters as they are. Use gradtx.data_parallel, which keeps the master weights "
-                "outside the optimizer, or keep the parameters in float32."
+                "parameters as they are. Keep the parameters in float32, or use "
+                "gradtx.data_parallel, which keeps the master weights outside the optimizer."
             )
         return MasterWeightsState(masters)
 

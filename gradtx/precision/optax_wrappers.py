@@ -16,10 +16,10 @@ _CHAIN = optax.chain(optax.identity()).init.__code__
 _NAMED_CHAIN = optax.named_chain().init.__code__
 
 # These add the inner update to the parameters that they gave the inner optimizer, or else keep its
-# old state. Any other wrapper, such as `schedule_free` or `mechanize`, is taken to change it.
+# old state. Any other wrapper, such as `schedule_free` or `lookahead`, is taken to change it.
 _APPLY_UPDATES_UNCHANGED = {
     "MultiSteps", "apply_if_finite", "chain", "conditionally_mask", "conditionally_transform",
-    "flatten", "inject_hyperparams", "lookahead", "masked", "named_chain", "partition", "process",
+    "flatten", "inject_hyperparams", "masked", "named_chain", "partition", "process",
     "sam", "split_real_and_imaginary",
 }  # fmt: skip
 

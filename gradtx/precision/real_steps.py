@@ -10,32 +10,36 @@ import optax
 from gradtx.engine.state import declaration_of, find_states
 from gradtx.tree.paths import unbox
 
-_OF_OPTAX: Mapping[type, Callable[[Any], jax.Array]] = {
-    optax.MultiStepsState: lambda state: state.mini_step == 0,
-    optax.ApplyEvery: lambda state: state.count == 0,
-    optax.ApplyIfFiniteState: lambda state: state.last_finite,
+type Test = Callable[[Any, Any], jax.Array]
+
+_OF_OPTAX: Mapping[type, Test] = {
+    optax.MultiStepsState: lambda old, new: new.gradient_step != old.gradient_step,
+    optax.ApplyEvery: lambda old, new: new.count == 0,
+    optax.ApplyIfFiniteState: lambda old, new: new.last_finite,
 }
 
 
-def _test_of(node: Any) -> Callable[[Any], jax.Array] | None:
+def _test_of(node: Any) -> Test | None:
     declared = declaration_of(node)
     return declared.has_updated if declared else _OF_OPTAX.get(type(node))
 
 
+def _is_group(node: Any) -> bool:
+    declared = declaration_of(node)
+    return bool(declared.fields("group")) if declared else isinstance(node, optax.MaskedState)
+
+
 def may_hold_back(state: Any) -> bool:
-    """Whether the optimizer of this state updates nothing on some calls."""
+    """Whether the optimizer of this state has a wrapper that updates nothing on some calls."""
     return any(find_states(state, _test_of))
 
 
-def has_updated(state: Any) -> jax.Array:
-    """Whether the call that returned this state moved the weights.
+def holds_back_a_group(state: Any) -> bool:
+    """Whether such a wrapper is under a mask, so that other leaves may move without it."""
+    return any(may_hold_back(group) for _, group in find_states(state, _is_group))
 
-    Each wrapper and each link of a chain must have let the update through, in at least one of
-    the groups that have such a wrapper.
-    """
-    if isinstance(state, Mapping):
-        return jnp.array([has_updated(x) for x in state.values() if may_hold_back(x)]).any()
-    test = _test_of(state)
-    own = [test(unbox(state))] if test else []
-    parts = jax.tree.leaves(state, is_leaf=lambda node: node is not state)
-    return jnp.array(own + [has_updated(part) for part in parts if may_hold_back(part)]).all()
+
+def has_updated(old: Any, new: Any) -> jax.Array:
+    """Whether all such wrappers let the update through, in the call between these states."""
+    pairs = zip(*(find_states(unbox(state), _test_of) for state in (old, new)), strict=True)
+    return jnp.array([test(a, b) for (_, a), (_, b) in pairs if (test := _test_of(b))]).all()

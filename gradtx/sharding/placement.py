@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from gradtx.base import PyTree
 from gradtx.base.extras import is_instance
-from gradtx.engine.state import MOMENTS, declaration_of, find_states, instances
+from gradtx.engine.state import MOMENTS, NESTED, declaration_of, find_states, instances
 from gradtx.engine.storage import Quantized
 from gradtx.precision.quantization import scales_split
 from gradtx.sharding.mesh import free_axes, size_of, split_further
@@ -103,7 +103,7 @@ class Placement:
         flat, splits = FlatTree(opt_state), {}
         for place, state in find_states(opt_state, declaration_of):
             for field, role in declaration_of(state).roles.items():  # type: ignore[union-attr]
-                if role not in ("inner", "groups", "block"):
+                if role not in (*NESTED, "block"):
                     for keys, leaf in FlatTree(getattr(state, field)).arrays().items():
                         if role not in MOMENTS:
                             splits[*place, field, *keys] = ((),) * leaf.ndim

@@ -182,13 +182,27 @@ def test_an_injected_schedules_last_value_does_not_replace_a_constant():
     assert state.hyperparams["learning_rate"] == 0.5
 
 
-def test_an_injected_rate_is_not_lost_to_another_constant():
-    with pytest.raises(ValueError, match=r"learning rate of 0.001.* has 0.1.*pass drop="):
-        gradtx.adopt_state(gradtx.adam(0.1).init(2.0), lowered_by_hand())
-    for rate, drop in (0.001, ()), (0.1, "hyperparams/learning_rate"):
-        tx = gradtx.adam(rate)
-        state = gradtx.adopt_state(tx.init(2.0), lowered_by_hand(), drop=drop)
-        assert_close(tx.update(1.0, state)[0], -rate, rtol=1e-4, atol=0)
+@pytest.mark.parametrize(
+    "tx",
+    [gradtx.adamw(0.1), optax.adamw(0.1), optax.inject_hyperparams(gradtx.sgd)(0.1, 0.9)],
+    ids=["constants", "Optax's", "another algorithm"],
+)
+def test_injected_values_are_not_lost_unasked(tx):
+    moments = ["mu", "nu"] * hasattr(tx.init(2.0), "hyperparams")
+    with pytest.raises(ValueError, match=r'would be lost.* pass drop="hyperparams"'):
+        gradtx.adopt_state(tx.init(2.0), lowered_by_hand(), drop=moments)
+    state = gradtx.adopt_state(tx.init(2.0), lowered_by_hand(), drop=[*moments, "hyperparams"])
+    assert_close(tx.update(1.0, state, 2.0)[0], -0.1, rtol=1e-3)
+
+
+def test_each_groups_injected_values_follow_its_label():
+    def groups(library, *rates):
+        each = {label: injected(library, rate) for label, rate in zip("ab", rates, strict=True)}
+        return library.partition(each, {"dense": "a", "gain": "b"})
+
+    new = gradtx.chain(gradtx.clip(1.0), groups(gradtx, 1.0, 1.0))
+    states = adopted(new, groups(optax, 0.5, 0.25))[1].inner_states
+    assert [states[k].inner_state.hyperparams["learning_rate"] for k in "ab"] == [0.5, 0.25]
 
 
 def steps_on_ones(tx, params, state, count):
@@ -197,29 +211,34 @@ def steps_on_ones(tx, params, state, count):
 
 
 @pytest.mark.parametrize(
-    ("library", "bits", "width", "error"),
-    [(optax, 32, 4, 1e-3), (gradtx, 32, 4, 1e-3), (gradtx, 8, 512, 0.35)],
-    ids=["from Optax", "float32", "8 bits"],
+    ("old_tx", "tx", "width", "error"),
+    [
+        (optax.adam(1.0), gradtx.adam(1.0), 4, 1e-3),
+        (gradtx.adam(1.0), gradtx.adam(1.0), 4, 1e-3),
+        (*[gradtx.narrow_moments(gradtx.adam(1.0), 8)] * 2, 512, 0.1),
+        (*[gradtx.adagrad(2050**0.5)] * 2, 4, 0.02),
+        (*[gradtx.adafactor(1.0, 4, 0.8, 0, False, None)] * 2, 4, 1e-3),
+    ],
+    ids=["from Optax", "adam", "8 bits", "adagrad", "adafactor"],
 )
-@pytest.mark.parametrize("drop", [(), "*/embed"], ids=["grown", "dropped"])
-def test_new_rows_and_leaves_step_no_further_than_old_ones(library, bits, width, error, drop):
-    old_tx, tx = (lib.adam(1.0) for lib in (library, gradtx))
-    if bits == 8:
-        old_tx = tx = gradtx.narrow_moments(tx, 8)
-    old = {"embed": jnp.zeros((8, width)), "head": jnp.zeros(3)}
-    new = old | {"embed": jnp.zeros((10, width)), "thawed": jnp.zeros(2)}
+def test_an_embeddings_new_rows_step_no_further_than_its_old_ones(old_tx, tx, width, error):
+    old, new = ({"embed": jnp.zeros((rows, width)), "head": jnp.zeros(3)} for rows in (8, 10))
     state, _ = steps_on_ones(old_tx, old, old_tx.init(old), 2000)
-    _, steps = steps_on_ones(tx, new, gradtx.adopt_state(tx.init(new), state, drop=drop), 100)
-    carried = steps["head"] if drop else steps["embed"][:, :8].mean(-1)
-    assert_close(carried, np.full(carried.shape, -1), rtol=error / 2)
-    for leaf in ("embed", "thawed"):
-        means = -steps[leaf].mean(-1)
-        assert 1 - error < means[-1].min() <= means.max() < 1 + error
+    _, steps = steps_on_ones(tx, new, gradtx.adopt_state(tx.init(new), state), 100)
+    by_row = -steps["embed"].mean(-1)
+    assert_close(by_row[:, :8], np.ones((100, 8)), rtol=error)
+    assert 1 - error < by_row[-1, 8:].min() <= by_row[:, 8:].max() < 1 + error
+
+
+def test_new_rows_are_refused_in_a_moment_of_unknown_meaning():
+    tx = optax.amsgrad(0.1)
+    with pytest.raises(ValueError, match=r'"nu_max" had shape \(8,\) and now has \(10,\)'):
+        gradtx.adopt_state(tx.init(jnp.ones(10)), tx.init(jnp.ones(8)))
 
 
 @pytest.mark.parametrize("bits", [32, 8])
 def test_grown_leaves_keep_their_master_weights_and_averages_on_a_mesh(bits):
-    tx = gradtx.average_weights(gradtx.adagrad(1e-3), 0.9)
+    tx = gradtx.average_weights(gradtx.sgd(1e-3, 0.9), 0.9)
     tx = tx if bits == 32 else gradtx.narrow_moments(tx, 8)
     with jax.set_mesh(jax.make_mesh((2,), ("x",))):
         old = jax.device_put(jnp.ones((64, 64), jnp.bfloat16), jax.P("x"))

@@ -135,9 +135,9 @@ def test_nnx_merges_the_average_as_parameters():
         lambda tx: optax.MultiSteps(tx, 8),
         lambda tx: gradtx.chain(tx, optax.apply_every(8), gradtx.scale(1 / 8)),
         lambda tx: gradtx.skip_nonfinite(gradtx.accumulate(gradtx.accumulate(tx, 2), 4)),
-        lambda tx: gradtx.partition({"a": gradtx.accumulate(tx, 8), "b": tx}, "a"),
+        lambda tx: gradtx.accumulate(gradtx.partition({"a": tx}, "a"), 8),
     ],
-    ids=["accumulate", "MultiSteps", "apply_every", "nested", "in a group"],
+    ids=["accumulate", "MultiSteps", "apply_every", "nested", "around groups"],
 )
 def test_calls_that_only_accumulate_do_not_count(holding_back):
     tx = gradtx.average_weights(holding_back(gradtx.sgd(1.0)), 0.9)
@@ -167,3 +167,19 @@ def test_a_slow_average_reaches_weights_that_rest(start):
     assert_close((gradtx.averaged_params(state) / start).mean(), 1.000632, 0, 1e-5)
     w, state = train(tx, w, grads[110_000:], state)
     assert_close(gradtx.averaged_params(state), np.full(16, 1.001 * start), rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("library", [gradtx, optax])
+def test_a_group_that_accumulates_by_itself_is_refused_and_its_state_can_be_moved(library):
+    def groups(first, second):
+        return library.partition({"a": first, "b": second}, {"a": "a", "b": "b"})
+
+    params, often = {"a": jnp.zeros(()), "b": jnp.zeros(())}, gradtx.sgd(1.0)
+    tx = averaged(groups(often, seldom := gradtx.accumulate(often, 2)))
+    with pytest.raises(ValueError, match="Put average_weights inside each group"):
+        tx.update(params, tx.init(params), params)
+    new = groups(averaged(often), averaged(seldom))
+    state = gradtx.adopt_state(new.init(params), tx.init(params))
+    _, state = train(new, params, dict.fromkeys("ab", jnp.ones(4)), state)
+    expected = {"a": mean_of([-1, -2, -3, -4], 0.8), "b": mean_of([-1, -2], 0.8)}
+    assert_close(gradtx.averaged_params(state), expected)

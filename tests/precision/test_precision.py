@@ -263,6 +263,7 @@ def test_frozen_leaves_have_no_master_weights():
 
 CHANGING_UPDATES = {
     "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 1e-3),
+    "lookahead": lambda tx: optax.lookahead(tx, 5, 0.5),
     "mechanize": optax.contrib.mechanize,
 }
 
@@ -271,7 +272,7 @@ CHANGING_UPDATES = {
 def test_an_optax_wrapper_that_changes_the_updates_is_refused(name):
     tx = gradtx.chain(CHANGING_UPDATES[name](gradtx.adamw(1e-3)))
     tx.init(jnp.ones(()))
-    with pytest.raises(ValueError, match=rf"^adamw: .* Optax's {name} .*Use gradtx\.data_parallel"):
+    with pytest.raises(ValueError, match=rf"^adamw: .* Optax's {name} .*in float32, or use"):
         tx.init(jnp.ones((), BF16))
 
 
