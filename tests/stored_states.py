@@ -16,7 +16,7 @@ import gradtx
 from gradtx.checkpoint.manifest import FORMAT_VERSION
 from tests.catalogue import NOISE, with_keywords
 from tests.processes import ROOT
-from tests.trees import random_tree
+from tests.trees import random_tree, train
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -126,6 +126,18 @@ def eight_bit_run(steps, start=None):
         updates, state = jax.jit(tx.update)(jax.tree.map(jnp.negative, params), state, params)
         params = gradtx.apply_updates(params, updates)
     return params, state
+
+
+IS_IDLE = np.arange(4096) % 32 == 0
+
+
+def idle_eight_bit_run(steps, start=None):
+    """Idle weights have one gradient. gradtx 0.3.0 stored their first moments stuck above 0."""
+    tx, params = gradtx.narrow_moments(gradtx.adam(1e-3, b2=0.95), bits=8), jnp.zeros(4096)
+    grads = np.ones((steps, 4096), np.float32)
+    grads[0 if start else 1 :, IS_IDLE] = 0
+    params, state = start or (params, tx.init(params))
+    return train(tx, params, grads, state)
 
 
 def training_run(dp, steps, state=None):

@@ -10,11 +10,13 @@ import gradtx
 from tests import catalogue
 from tests.stored_states import (
     FIXTURES,
+    IS_IDLE,
     OPTIMIZERS,
     VALUES,
     attention_run,
     eight_bit_run,
     frozen_trainer,
+    idle_eight_bit_run,
     own_run,
     stepped,
     trainer,
@@ -48,6 +50,15 @@ def test_an_8_bit_state():
     for moment in "mu", "nu":
         codes = (getattr(s.inner_state[0], moment).codes["kernel"] for _, s in (found, expected))
         assert np.not_equal(*codes).mean() < 0.01
+
+
+def test_an_8_bit_state_whose_idle_weights_drifted_continues_and_rests():
+    content = (FIXTURES / "format_2" / "eight_bits_idle.msgpack").read_bytes()
+    stored = flax.serialization.from_bytes(idle_eight_bit_run(0), content)
+    assert stored[1].inner_state[0].mu.codes[IS_IDLE].all()
+    later = idle_eight_bit_run(200, stored)
+    assert_equal(idle_eight_bit_run(200, later)[0][IS_IDLE], later[0][IS_IDLE])
+    assert_close(later[0], idle_eight_bit_run(400)[0], atol=1e-3)
 
 
 @FORMATS
