@@ -32,7 +32,8 @@ test: $(READY)
 test-long: $(READY)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
-# The other two have XLA compile quickly. These tests depend on how it compiles for users.
+# The other two have XLA compile quickly. These are the core, and what depends on JAX's version or
+# on how XLA compiles for users.
 test-compiler: $(READY)
 	$(BIN)/python $(PYTEST) -m compiler --default-xla-flags $(ARGS)
 

@@ -32,6 +32,12 @@ def pytest_configure(config):
     configure("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def pytest_itemcollected(item):
+    # That file cannot mark itself, since `make accelerator` imports it without pytest.
+    if item.path.name == "test_any_device.py":
+        item.add_marker("compiler")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
     # Thousands of them in one process exhaust the kernel's limit on memory mappings.
@@ -39,10 +45,10 @@ def _free_compiled_programs():
     jax.clear_caches()
 
 
-@pytest.fixture(autouse=True)
-def _optimise_where_it_matters(request):
+@pytest.fixture
+def optimised():
+    """XLA's optimised code, for a test that runs a long loop or needs its exact roundings."""
     is_quick = jax.config.read("jax_disable_most_optimizations")
-    if request.node.get_closest_marker("compiler"):
-        jax.config.update("jax_disable_most_optimizations", False)
+    jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", is_quick)

@@ -20,6 +20,7 @@ def trainer(devices, shard):
     return gradtx.data_parallel(loss_fn, OPTIMIZERS["lamb"], mesh_of(devices), 1, count, shard)
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("before", "after"),
     [((8, "state"), (2, "state")), ((3, "params"), (8, "none")), ((1, "none"), (3, "params"))],
@@ -50,6 +51,7 @@ def odd_tree(n):
     }
 
 
+@pytest.mark.compiler
 def test_any_tree_of_arrays_comes_back_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     gradtx.save("a run/é", odd_tree(1))

@@ -24,7 +24,7 @@ from tests.stored_states import (
 )
 from tests.trees import assert_close, assert_equal
 
-pytestmark = pytest.mark.compiler
+pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("optimised")]
 
 FORMATS = pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
 

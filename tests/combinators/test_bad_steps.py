@@ -140,7 +140,7 @@ def test_data_parallel_can_skip_spikes_or_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.compiler
+@pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize(("width", "bits"), [(16, 32), (512, 8)])
 def test_100_000_steps_in_bfloat16_with_bad_steps_end_like_float32(width, bits):
     rng = np.random.default_rng(0)

@@ -34,6 +34,7 @@ def test_sharpness_is_the_dense_hessians_top_eigenvalue(kind, microbatches, dens
     assert_close(gradtx.sharpness(loss_fn, PARAMS, BATCHES[0], **options), dense_top, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_sharpness_of_a_sharded_training_state(dense_top):
     mesh = jax.make_mesh((3,), ("data",))
     dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh, shard="params")

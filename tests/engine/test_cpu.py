@@ -58,6 +58,7 @@ def test_scratch_memory_is_at_most_one_leaf(shapes, share, tx):
     assert scratch(tx, shapes) <= share * 4 * max(map(math.prod, shapes.values()))
 
 
+@pytest.mark.slow
 def test_stacks_of_small_leaves_share_their_scratch_memory():
     shapes = many_small(256)
     assert scratch(gradtx.lamb(0.1), shapes) < 4 * sum(map(math.prod, shapes.values()))

@@ -54,6 +54,7 @@ def test_state_survives_flax_and_orbax(tx, tmp_path):
             assert jax.eval_shape(tx.update, params, restored, params)
 
 
+@pytest.mark.slow
 @every_transform
 def test_integer_leaves_are_left_alone(tx):
     params = random_tree(0) | {"calls": jnp.array([5, 7]), "flag": jnp.array(True)}

@@ -109,6 +109,7 @@ def test_muon_keeps_optaxs_numbers_on_a_gradient_that_stops():
 
 
 @pytest.mark.compiler
+@pytest.mark.usefixtures("optimised")
 def test_an_8_bit_adam_weight_with_one_gradient_rests_where_float32s_does():
     tx = gradtx.narrow_moments(gradtx.adam(1e-3, b2=0.95), bits=8)
     is_idle = np.arange(4096) % 32 == 0
@@ -136,6 +137,7 @@ def unit_momentum_beside_a_lagging_divisor(g, leaf, *, first, second):
     return update, {"first": first, "second": 0.9 * second + 0.1 * g**2}
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("rule", [belief, unit_momentum_beside_a_lagging_divisor])
 def test_in_a_users_8_bit_rule_only_what_it_divides_by_stays_above_zero(rule):
     own = gradtx.per_leaf(

@@ -84,6 +84,7 @@ def test_it_equals_its_formula(options, method, settings):
     assert_close(train(tx, params, grads)[0], expected, rtol=1e-4, atol=atol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["shampoo", "muon", "adamw"])
 def test_a_step_changes_each_layers_outputs_alike_at_any_width(method):
     def changes(width):

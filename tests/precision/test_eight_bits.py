@@ -48,6 +48,7 @@ def test_bytes_a_parameter(tx, most):
         assert most - 0.25 < bytes_of(held) / sum(p.size for p in params.values()) <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*OPTIMIZERS, "large_batch_optimizer", "adascale", "accumulate"])
 def test_every_optimizer_moves_as_in_float32(name):
     own = {"shampoo": gradtx.shampoo(0.02), "adascale": gradtx.adascale(0.1, 4, 0.9)}

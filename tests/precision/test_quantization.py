@@ -8,7 +8,7 @@ import pytest
 import gradtx
 from tests.trees import assert_close, assert_equal, random_tree
 
-pytestmark = pytest.mark.compiler
+pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("optimised")]
 
 BF16 = jnp.bfloat16
 WIDE, NARROW = gradtx.trace(0.0), gradtx.narrow_moments(gradtx.trace(0.0), bits=8)

@@ -25,6 +25,7 @@ MODULES = [
 ]
 
 
+@pytest.mark.compiler
 @pytest.mark.slow
 @pytest.mark.parametrize("script", ["linen_pmap", "nnx_fine_tune", "equinox_regression"])
 def test_a_script_ends_at_optaxs_parameters_with_only_the_import_changed(script):

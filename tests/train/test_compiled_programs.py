@@ -31,6 +31,7 @@ def assert_one_reduction(found, devices):
     assert PARAM_BYTES <= reduced <= PARAM_BYTES + 200
 
 
+@pytest.mark.slow
 def test_a_convolutional_net_reduces_its_gradient_once():
     model, images = ConvolutionalNet(), np.ones((16, 16, 16, 3), np.float32)
     dp = gradtx.data_parallel(lambda p, x: model.apply(p, x).mean(), gradtx.sgd(0.1), mesh_of(4), 2)

@@ -11,6 +11,8 @@ import gradtx
 from tests.train.losses import stepped
 from tests.trees import assert_close
 
+pytestmark = pytest.mark.compiler
+
 
 @pytest.mark.parametrize("options", [{}, {"microbatches": 2}, {"span_devices": False}], ids=str)
 def test_auxiliary_maxima_and_sums(options):
@@ -92,6 +94,7 @@ def summed_in_a_while_loop(y):
     return jax.lax.while_loop(lambda state: state[0] < len(y), add, (0, 0.0))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "output",
     [

@@ -19,6 +19,7 @@ def assert_same_run(name, params, state, losses):
     assert_close((params, state, losses), on_one_device(name), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.compiler
 @all_pairs(name=OPTIMIZERS, shard=SHARDS, **SPLITS)
 def test_data_parallel(name, shard, microbatches, devices):
     dp = gradtx.data_parallel(
