@@ -10,8 +10,9 @@ from typing import Any
 
 import jax
 
-from gradtx.tree.inlining import inlined
-from gradtx.tree.programs import called_by
+from gradtx.jaxprs.equations import with_nested
+from gradtx.jaxprs.graph import Node, Value, reachable
+from gradtx.jaxprs.interpreter import traced
 
 # For each operation that is unbounded near 0, the position of that operand.
 _DENOMINATORS = {"div": 1, "atan2": 1, "rsqrt": 0, "pow": 0, "integer_pow": 0, "log": 0}
@@ -19,25 +20,33 @@ _DENOMINATORS = {"div": 1, "atan2": 1, "rsqrt": 0, "pow": 0, "integer_pow": 0, "
 
 def divisors(new_moments: Callable[[dict[str, Any]], Any], old: dict[str, jax.Array]) -> set[str]:
     """The moments whose old or new elements reach a denominator in `new_moments(old)`."""
-    jaxpr = inlined(jax.make_jaxpr(new_moments)(old))
-    moments = [*zip(sorted(old) * 2, (*jaxpr.invars, *jaxpr.outvars), strict=True)]
+    graph, _ = traced(new_moments, old)
+    moments = [*zip(sorted(old) * 2, (*graph.inputs, *graph.outputs), strict=True)]
     # AdaBelief's divisor is made from its first moment, which does not make that one a divisor.
-    ends = {id(var) for _, var in moments}
-    reached: set[int] = set()
-    for eqn in reversed(jaxpr.eqns):
-        reached.update(map(id, _denominators(eqn)))
-        if (set(map(id, eqn.outvars)) & reached) - ends and not _sums_neighbours(eqn):
-            reached.update(map(id, eqn.invars))
-    return {name for name, var in moments if id(var) in reached}
+    ends = {value for _, value in moments}
+
+    def sources(value: Value) -> Sequence[Value]:
+        return () if value in ends or _sums_neighbours(value) else value.sources
+
+    reached = reachable((x for node in graph.nodes for x in _denominators(node)), sources)
+    return {name for name, value in moments if value in reached}
 
 
-def _denominators(eqn: Any) -> Sequence[Any]:
-    if eqn.primitive.name in _DENOMINATORS and eqn.params.get("y", -1) < 0:
-        return [eqn.invars[_DENOMINATORS[eqn.primitive.name]]]
-    divides = any(_denominators(inner) for body in called_by(eqn) for inner in body.eqns)
-    return eqn.invars if divides else ()
+def _divides(eqn: Any) -> bool:
+    return eqn.primitive.name in _DENOMINATORS and eqn.params.get("y", -1) < 0
 
 
-def _sums_neighbours(eqn: Any) -> bool:
+def _denominators(node: Node) -> Sequence[Value]:
+    if _divides(node.eqn):
+        return [node.inputs[_DENOMINATORS[node.name]]]
+    return node.inputs if any(map(_divides, with_nested(node.eqn))) else ()
+
+
+def _sums_neighbours(value: Value) -> bool:
     """A sum along the last axis, such as a norm, includes each group's largest value."""
-    return eqn.primitive.name == "reduce_sum" and eqn.invars[0].aval.ndim - 1 in eqn.params["axes"]
+    node = value.node
+    return (
+        node is not None
+        and node.name == "reduce_sum"
+        and len(node.inputs[0].shape) - 1 in node.eqn.params["axes"]
+    )

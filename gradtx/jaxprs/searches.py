@@ -1,0 +1,87 @@
+"""Questions about a whole traced program."""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base.dtypes import is_trainable
+from gradtx.jaxprs.equations import Program, bodies_of, with_nested
+from gradtx.jaxprs.graph import Graph, Scan, Value, ancestors
+from gradtx.jaxprs.opaque import derivative
+
+
+def flops(program: Program) -> int:
+    """Those of matrix products and convolutions, over all devices. A `while` loop counts once."""
+    total = 0
+    for eqn in program.eqns:
+        name, params, inner = eqn.primitive.name, eqn.params, list(map(flops, bodies_of(eqn)))
+        inputs: list[Any] = [var.aval for var in eqn.invars]
+        outputs: list[Any] = [var.aval for var in eqn.outvars]
+        if name == "dot_general":
+            summed, _ = params["dimension_numbers"][0]
+            total += 2 * outputs[0].size * math.prod(inputs[0].shape[axis] for axis in summed)
+        elif name == "ragged_dot_general":
+            total += 2 * inputs[0].size * outputs[0].shape[-1]
+        elif name == "conv_general_dilated":
+            features = inputs[1].shape[params["dimension_numbers"].rhs_spec[0]]
+            products = outputs[0].size * inputs[1].size // features
+            total += 2 * products // math.prod(params["lhs_dilation"])
+        elif name == "shard_map":
+            mesh = params["mesh"]
+            total += sum(inner) * math.prod(mesh.shape[a] for a in params["newly_manual_axes"])
+        else:
+            total += max(inner) if name == "cond" else sum(inner) * params.get("length", 1)
+    return total
+
+
+def _has_float16(eqns: Iterable[Any]) -> bool:
+    types = (var.aval for eqn in eqns for inner in with_nested(eqn) for var in inner.outvars)
+    return any(getattr(aval, "dtype", None) == jnp.float16 for aval in types)
+
+
+def uses_float16(function: Callable[[Any], Any], argument: Any) -> bool:
+    """Whether `function` computes any float16 value. The parameters' dtype does not tell."""
+    return _has_float16(jax.make_jaxpr(function)(argument).eqns)
+
+
+def has_float16_gradient(differentiated: set[Value]) -> bool:
+    """Whether the backward pass through these arrays computes any float16 value."""
+    nodes = {value.node for value in differentiated if not isinstance(value.node, Scan | None)}
+    for node in filter(None, nodes):
+        eqns = [node.eqn]
+        if node.name == "custom_vjp_call":
+            inputs = [i for i, x in enumerate(node.inputs) if x in differentiated]
+            outputs = [i for i, x in enumerate(node.outputs) if is_trainable(x.aval)]
+            eqns = derivative(node, inputs, outputs).eqns
+        if _has_float16(eqns):
+            return True
+    return any(value.aval.dtype == jnp.float16 for value in differentiated)
+
+
+def places_arrays_on(program: Program, axes: Collection[Any]) -> bool:
+    """Whether any sharding in a program names one of these mesh axes, or a mesh of real devices."""
+    for eqn in (inner for outer in program.eqns for inner in with_nested(outer)):
+        for value in jax.tree.leaves(list(eqn.params.values())):
+            spec = getattr(value, "spec", value)
+            if isinstance(spec, jax.P) and (
+                set(jax.tree.leaves(tuple(spec))) & set(axes)
+                or isinstance(getattr(value, "mesh", None), jax.sharding.Mesh)
+            ):
+                return True
+    return False
+
+
+def constant_outputs(program: Program) -> list[bool]:
+    """For each output, whether it is certain to depend on no input."""
+    graph = Graph(program)
+    varying = graph.descendants(graph.inputs)
+    return [value not in varying for value in graph.outputs]
+
+
+def used_inputs(graph: Graph) -> list[int]:
+    """The positions of the inputs on which any output depends."""
+    used = ancestors(graph.outputs)
+    return [index for index, value in enumerate(graph.inputs) if value in used]
