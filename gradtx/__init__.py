@@ -17,6 +17,7 @@ from gradtx.diagnostics.loss_landscape import keskar_sharpness, loss_slice
 from gradtx.diagnostics.noise_scale import gradient_noise
 from gradtx.diagnostics.scaling_rules import rescale
 from gradtx.engine import Leaf, declare_state, per_leaf
+from gradtx.jaxprs.marking import per_example
 from gradtx.migration.adoption import adopt_state
 from gradtx.optimizers.adafactor import adafactor
 from gradtx.optimizers.adagrad import adagrad, scale_by_rss
@@ -137,6 +138,7 @@ __all__ = [
     "nesterov_weights",
     "orthogonalise",
     "partition",
+    "per_example",
     "per_leaf",
     "per_matrix",
     "piecewise_constant_schedule",

@@ -45,7 +45,7 @@ def check_divides(caller: str, total: int, devices: int, microbatches: int) -> N
         sizes = f"{below} or {below + parts}" if below else f"{parts}"
         raise ValueError(
             f"{caller}: {total} examples do not split into {devices} devices x {microbatches} "
-            f"microbatches. Use {sizes}, or pad and pass weight_fn. "
+            f"microbatches. Use {sizes}, or pad and mask the loss. "
             'If this is an epoch\'s last batch, give minibatches last="drop".'
         )
 

@@ -75,12 +75,12 @@ def sharpness(
     and one microbatch's activations. Call it outside `jit`.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given.
+        loss_fn: `loss_fn(params, batch)` returns the loss of the whole batch.
         params: The parameters. Low-precision ones are widened to float32.
         batch: The examples.
         microbatches: Into how many parts each device cuts its examples, to save memory.
-        weight_fn: What the loss is a mean over, as in `value_and_grad`.
-        loss_per_microbatch: Whether you mean the mean of the parts' losses, as there.
+        weight_fn: What to count in a batch, as in `value_and_grad`.
+        loss_per_microbatch: Whether you mean the mean of the microbatches' losses, as there.
         mesh: The devices over which to split the examples. By default they stay where they are.
         axis_name: The mesh's data axis, or a tuple of them.
         tolerance: It stops when the result is this close to an eigenvalue, relative to its size.

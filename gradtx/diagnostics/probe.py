@@ -13,14 +13,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_trainable, widen, widen_tree
 from gradtx.data import batch_size_of
-from gradtx.precision.loss_scaling import uses_float16
+from gradtx.jaxprs.searches import uses_float16
 from gradtx.sharding.hosts import put
 from gradtx.sharding.mesh import data_axes, size_of
 from gradtx.train.feeder import Feeder
 from gradtx.train.objective import Objective
 from gradtx.train.parameters import refuse_model_state, refuse_settings
 from gradtx.train.trained import trained_leaves, with_trained_leaves
-from gradtx.train.value_and_grad import differentiated
+from gradtx.train.value_and_grad import differentiate
 from gradtx.tree.shards import MeshAxes
 
 Weights = list[jax.Array]
@@ -61,14 +61,18 @@ class Loss:
             )
         return loss_of(weights)
 
-    def value_and_grad(
-        self, microbatches: int, *, noise: bool = False, may_normalise: bool = False
-    ) -> Callable[..., Any]:
+    def value_and_grad(self, microbatches: int, *, noise: bool = False) -> Callable[..., Any]:
         """`gradtx.value_and_grad` of the loss, as a function of the weights and the batch."""
-        loss_fn = functools.partial(self)  # which can be hashed, whatever the leaves are
-        settings = self.weight_fn, False, microbatches, not self.loss_per_microbatch
-        objective = Objective(self.caller, loss_fn, *settings, may_normalise=may_normalise)
-        return differentiated(objective, self.axes, None if self.axes else True, noise)
+        objective = Objective(
+            caller=self.caller,
+            loss_fn=self,
+            weight_fn=self.weight_fn,
+            microbatches=microbatches,
+            loss_per_microbatch=self.loss_per_microbatch,
+            span_devices=None if self.axes else True,
+            axes=self.axes,
+        )
+        return functools.partial(differentiate, objective, noise=noise)
 
 
 def _program(function: Callable[..., Any], *given: Any) -> Callable[..., Any]:

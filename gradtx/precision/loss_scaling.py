@@ -1,15 +1,13 @@
 """Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base import checks
 from gradtx.base.numerics import zero_count
-from gradtx.tree.programs import any_value
 
 
 class LossScaleState(NamedTuple):
@@ -51,8 +49,3 @@ class LossScaling:
             jnp.clip(scale, float(self.minimum), float(self.maximum)),
             jnp.where(finite & ~grows, steps, 0),
         )
-
-
-def uses_float16(function: Callable[[Any], Any], argument: Any) -> bool:
-    """Whether `function` computes any float16 value. The parameters' dtype does not tell."""
-    return any_value(jax.make_jaxpr(function)(argument), lambda x: x.dtype == jnp.float16)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from gradtx.base import AnyTransform, PyTree, checks
@@ -32,8 +33,7 @@ from gradtx.train.arguments import (
 )
 from gradtx.train.evaluation import Evaluation
 from gradtx.train.feeder import Feeder
-from gradtx.train.mesh_gradient import Layout
-from gradtx.train.monitor import Monitor, Problem
+from gradtx.train.monitor import Monitor
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.parameters import refuse_donated
 from gradtx.train.plan import Plan, plan_of
@@ -55,20 +55,18 @@ class DataParallel:
         mesh: The devices that the step runs on.
     """
 
-    def __init__(
-        self, training: Training, mesh: Mesh, layout: Layout, shard: str, max_skips: int
-    ) -> None:
+    def __init__(self, training: Training, mesh: Mesh, shard: str, max_skips: int) -> None:
         self.mesh = mesh
-        self._training, self._layout, self._shard = training, layout, shard
+        self._training, self._axes, self._shard = training, training.objective.axes, shard
         on_cpus = mesh.size > 1 and training.on_cpu
         self._monitor = Monitor(max_skips if training.skip_nonfinite else None, on_cpus)
-        self._feeder = Feeder("data_parallel", mesh, layout.axes)
+        self._feeder = Feeder("data_parallel", mesh, self._axes)
         self._programs: dict[Hashable, list[Program]] = {}
         # The arrays of the state that the last step returned, which need no second look.
         self._latest: tuple[Program | None, list[Any]] = None, []
         # Only a few, since a function that is written inline is a new one on every call.
         self._evaluation = functools.lru_cache(4)(
-            lambda program, *given: Evaluation(training.objective, program.layout, *given)
+            lambda program, *given: Evaluation(program.training.objective, *given)
         )
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
@@ -83,12 +81,12 @@ class DataParallel:
                 `jax.ShapeDtypeStruct`s it makes a state of those, and allocates nothing.
             model_state: What the model changes by itself, such as batch statistics. `loss_fn`
                 then gets `model_state=` and returns the new one after the loss. Typed random
-                keys in it, such as NNX's, are varied for each step and part.
-            key: A random key. `loss_fn` then gets `key=`, a new one for each step and part.
+                keys in it, such as NNX's, are varied for each step.
+            key: A random key. `loss_fn` then gets `key=`, a new one for each step.
         """
         make = params if callable(params) and jax.tree_util.all_leaves([params]) else None
         if make is not None:
-            params = jax.eval_shape(with_auto_axes(make, self._layout.mesh, jax.P()))
+            params = jax.eval_shape(with_auto_axes(make, self.mesh.abstract_mesh, jax.P()))
         given = checked_model(params, model_state, key)
         first_state, leaves = self._training.first_state, jax.tree.leaves(given)
         shapes = jax.eval_shape(first_state, *jax.tree.map(shape_of, given))
@@ -104,11 +102,11 @@ class DataParallel:
             with program.telling_splits():
                 return first_state(make() if make else arrays, *model)
 
-        if checks.is_traced(*leaves) and set(self.mesh.auto_axes) - set(self._layout.axes):
+        if checks.is_traced(*leaves) and set(self.mesh.auto_axes) - set(self._axes):
             # A tracer does not show its split over an Auto model axis. The first step will see it.
             shardings = shardings._replace(params=None, master=None)
         with self._on_mesh(leaves):
-            run = with_auto_axes(build, self._layout.mesh, program.specs)
+            run = with_auto_axes(build, self.mesh.abstract_mesh, program.specs)
             state = jax.jit(run, out_shardings=shardings)(arrays, model)
         refuse_first_rate(state.opt_state)
         return state
@@ -137,6 +135,7 @@ class DataParallel:
             The new state, and a dict with `loss`, `loss/<name>` for each named term, `grad_norm`,
             all that `gradtx.metrics` gives, `skipped`, `skipped_in_a_row`, `loss_scale` if it is in
             use, and the loss's auxiliary outputs: a dict's entries by name, anything else as `aux`.
+            An entry with the name of one of the step's own, such as `loss`, becomes `aux/loss`.
 
         Raises:
             FloatingPointError: If the last `max_skips` steps were all skipped, or the optimizer
@@ -160,18 +159,13 @@ class DataParallel:
                 leaves = donatable(leaves, program.flat_shardings)
             keywords = checked_keywords(loss_args, tx_args, self.mesh, leaves)
             if is_traced:
-                leaves, metrics, _ = program.traced_step(leaves, batch, *keywords, Problem.NONE)
+                leaves, metrics, _ = program.step(leaves, batch, *keywords, np.False_)
                 return jax.tree.unflatten(structure, leaves), metrics
             self._monitor.before_step(state)
-            problem = self._monitor.problem
-            arguments = (
-                batch,
-                *keywords,
-                put(Problem.NONE, program.whole) if problem is None else problem,
-            )
-            program.check_first_batch(leaves, *arguments)
-            leaves, metrics, problem = program.step(leaves, *arguments)
-        self._monitor.after_step(problem)
+            if (has_failed := self._monitor.has_failed) is None:
+                has_failed = put(np.False_, program.whole)
+            leaves, metrics, has_failed = program.step(leaves, batch, *keywords, has_failed)
+        self._monitor.after_step(has_failed)
         self._latest = program, list(map(weakref.ref, leaves))
         return jax.tree.unflatten(structure, leaves), metrics
 
@@ -189,8 +183,7 @@ class DataParallel:
         nothing is allocated. `batch` has the size of the global batch.
         """
         program, (state, *rest) = self._described(state, batch, loss_args, tx_args)
-        problem = shape_of(Problem.NONE, program.whole)
-        return program.step.lower(jax.tree.leaves(state), *rest, problem)
+        return program.step.lower(jax.tree.leaves(state), *rest, shape_of(np.False_, program.whole))
 
     def _described(
         self, state: TrainState, batch: PyTree, loss_args: Keywords, tx_args: Keywords
@@ -198,7 +191,10 @@ class DataParallel:
         """A step's program, and the shapes and shardings of its arguments."""
         program, size = self._program_of(state), batch_size_of("data_parallel", batch)
         check_divides(
-            "data_parallel", size, self._layout.devices, self._training.objective.microbatches
+            "data_parallel",
+            size,
+            self._training.objective.devices,
+            self._training.objective.microbatches,
         )
 
         def described(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -230,12 +226,12 @@ class DataParallel:
             batch: A global batch, or its shapes. The other arguments are `init`'s and `step`'s.
         """
         if callable(params) and jax.tree_util.all_leaves([params]):
-            params = jax.eval_shape(with_auto_axes(params, self._layout.mesh, jax.P()))
+            params = jax.eval_shape(with_auto_axes(params, self.mesh.abstract_mesh, jax.P()))
         params = jax.tree.map(lambda x: shape_of(x, getattr(x, "sharding", None)), params)
         state = self.init(params, model_state=model_state, key=key)
         lowered = self.lower(state, batch, loss_args=loss_args, tx_args=tx_args)
         program, arguments = self._described(state, batch, loss_args, tx_args)
-        return plan_of(lowered.compile(), state, self.mesh, *program.flops(*arguments))
+        return plan_of(lowered.compile(), state, self.mesh, *program.costs(*arguments))
 
     def evaluate(
         self,
@@ -252,14 +248,14 @@ class DataParallel:
         Args:
             state: The state to evaluate. It stays usable.
             batches: The batches, as for `step`, but with any number of examples.
-            eval_fn: `eval_fn(params, batch)` returns a tree of means, sums, counts, maxima and
-                minima over the examples, and functions of those, such as a perplexity. It gets
-                `model_state=` if the state has one, and no key. By default it is `loss_fn`.
+            eval_fn: `eval_fn(params, batch)` returns any tree of arrays, such as a perplexity or a
+                median. It gets `model_state=` if the state has one, and no key. By default it is
+                `loss_fn`.
             loss_args: Keywords for it, as in `step`.
             params: Others in place of the state's, such as `averaged_params(state)`. They are
                 cast to its dtypes.
             per_batch: Whether you mean the weighted mean of the batches' values, as for a
-                contrastive loss. Otherwise a result that is none of the above is refused.
+                contrastive loss.
         """
         if hasattr(batches, "shape") or hasattr(batches, "keys") or isinstance(batches, tuple):
             raise TypeError(
@@ -304,7 +300,7 @@ class DataParallel:
         )
         for program in reversed(known):
             # Within a run, a leaf that has lost its placement gets it back.
-            pairs = zip(splits.values(), program.layout.splits, strict=True)
+            pairs = zip(splits.values(), program.training.objective.splits, strict=True)
             is_run = not is_new and all(not any(split) or split == own for split, own in pairs)
             if is_run or splits == program.placement.splits:
                 return program
@@ -313,9 +309,9 @@ class DataParallel:
         tree = FlatTree(shapes.params)
         said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
         axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
-        over = () if self._shard == "none" else self._layout.axes
+        over = () if self._shard == "none" else self._axes
         placement = Placement(self.mesh, tree, splits, axes, over, self._shard == "params")
-        known.append(Program(self._training, shapes, placement, self._layout, self._shard))
+        known.append(Program(self._training, shapes, placement, self._shard))
         return known[-1]
 
 
@@ -348,26 +344,26 @@ def data_parallel(
     Args:
         loss_fn: `loss_fn(params, batch)` returns the loss of the whole batch, which it sees as
             global arrays. With a model state or `has_aux` it returns a tuple: the loss, the state,
-            then `aux`. If the batch is cut, for `microbatches` or `noise_scale`, the loss must be
-            a mean over examples or `weight_fn`'s tokens. The first step checks that.
+            then `aux`. The loss may be a dict of terms, whose sum is minimised.
         tx: Any transform, gradtx's or Optax's, but no line search. It gets the batch's loss and
             weight as the keywords `value` and `weight`.
         mesh: The devices; by default all of them, on one axis.
-        microbatches: Into how many parts each device cuts its examples, to save memory.
-        weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
-            unmasked tokens; by default, the examples. If it returns a dict, the loss is a dict of
-            means under the same keys, and their sum is minimised.
+        microbatches: Into how many parts each device cuts its examples, to save memory. The result
+            is still the whole batch's. A model whose layers mix examples is refused.
+        weight_fn: `weight_fn(batch)` counts a batch, such as its unmasked tokens; by default, its
+            examples. The optimizer gets that count, and the noise scale and `loss_per_microbatch`
+            weigh microbatches by it. For a dict of terms it may return a dict with the same keys.
         shard: What to shard: nothing, the optimizer's state (ZeRO), or the parameters too (FSDP).
         noise_scale: Whether to measure the gradient's noise between devices and microbatches, and
             report a smoothed `noise_scale`. Unless `tx` tracks the noise itself, the optimizer
             becomes `chain(track_noise(), tx)`.
-        has_aux: Whether `loss_fn` returns auxiliary outputs, combined as in `value_and_grad`.
+        has_aux: Whether `loss_fn` returns auxiliary outputs. They are the whole batch's too.
         axis_name: The mesh's data axis, or a tuple of them.
         span_devices: With False, you ask for the mean of each device's own loss, inside
             `shard_map`. With True, each microbatch is one array over all devices, at the cost of
-            a gradient reduction for each. That is the default with a model state or FSDP.
-        loss_per_microbatch: Whether you ask for the mean of the microbatches' losses, whatever
-            the loss is. Each spans all devices.
+            a gradient reduction for each. That is the default with BatchNorm or FSDP.
+        loss_per_microbatch: Whether you ask for the weighted mean of the microbatches' own losses,
+            in place of the whole batch's loss. Each spans all devices.
         explicit_sharding: Whether the loss is written for the mesh's Explicit axes, with
             `out_sharding=` or `reshard`. Otherwise it runs with all axes Auto.
         skip_nonfinite: Whether a step changes nothing but the counters if its gradient or model
@@ -384,8 +380,6 @@ def data_parallel(
         >>> float(metrics["loss"]), float(state.params)
         (9.0, 3.0)
     """
-    must_be_mean = not loss_per_microbatch and span_devices is not False
-    objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches, must_be_mean)
     stage = as_stage("tx", tx)
     if noise_scale and not stage.holds(NoiseTracker):
         stage = as_stage("tx", chain(track_noise(), tx))
@@ -396,9 +390,26 @@ def data_parallel(
         raise TypeError(f"data_parallel: loss_scaling must be a LossScaling, not {loss_scaling!r}.")
     checks.require(skip_nonfinite or spike_factor is None, "spike_factor needs skip_nonfinite.")
     axes = data_axes(mesh, axis_name)
-    layout = Layout(mesh.abstract_mesh, axes, (), None, span_devices, explicit_sharding)
-    settings = skip_nonfinite, spike_factor, loss_scaling, noise_scale, sam_radius
-    training = Training(
-        objective, as_transform(stage), *settings, mesh.devices.flat[0].platform == "cpu"
+    objective = Objective(
+        caller=checks.caller(),
+        loss_fn=loss_fn,
+        weight_fn=weight_fn,
+        has_aux=has_aux,
+        microbatches=microbatches,
+        loss_per_microbatch=loss_per_microbatch,
+        span_devices=span_devices,
+        explicit_sharding=explicit_sharding,
+        mesh=mesh.abstract_mesh,
+        axes=axes,
     )
-    return DataParallel(training, mesh, layout, shard, max_skips)
+    training = Training(
+        objective=objective,
+        tx=as_transform(stage),
+        skip_nonfinite=skip_nonfinite,
+        spike_factor=spike_factor,
+        loss_scaling=loss_scaling,
+        noise_scale=noise_scale,
+        sam_radius=sam_radius,
+        on_cpu=mesh.devices.flat[0].platform == "cpu",
+    )
+    return DataParallel(training, mesh, shard, max_skips)

@@ -10,10 +10,10 @@ from gradtx.base import PyTree, Transform
 from gradtx.base.dtypes import widen_tree
 from gradtx.engine import Scope, as_stage
 from gradtx.engine.stage import Foreign
+from gradtx.jaxprs.searches import constant_outputs
 from gradtx.optimizers.gradient_noise import GradientNoise
 from gradtx.train.trained import gradient_tree, trained_leaves
 from gradtx.tree import FlatTree
-from gradtx.tree.programs import constant_outputs
 
 
 def unfrozen_scope(

@@ -1,4 +1,4 @@
-"""Microbatches inside a loss that needs the whole batch."""
+"""Microbatches inside a loss, for a loop of one's own that differentiates it with plain JAX."""
 
 import functools
 from collections.abc import Callable
@@ -10,9 +10,16 @@ import jax.numpy as jnp
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import typed_like, widen
 from gradtx.data import batch_size_of
-from gradtx.train.cutting.trace_check import mixing_in
-from gradtx.train.microbatches import from_microbatches, into_microbatches
+from gradtx.jaxprs.joins import Join
+from gradtx.jaxprs.split import Prepared, Split
+from gradtx.jaxprs.zones import Knowledge
+from gradtx.train.gradient import explaining
+from gradtx.train.objective import Inputs, Objective
+from gradtx.train.tracing import IS_SPLIT, Traces
 from gradtx.train.trained import trained_leaves, with_trained_leaves
+
+# Microbatch `m` of `M` has the examples `m`, `m + M`, ..., so each device keeps its own.
+_ROWS = Join("rows")
 
 
 @checks.checked
@@ -21,16 +28,17 @@ def microbatched(
 ) -> Callable[..., PyTree]:
     """`fn`, run on one microbatch at a time, in the forward and in the backward pass.
 
-    Use it inside a loss that mixes examples, such as a contrastive one, for the part of the model
-    that does not. The result and its gradient are exact. It holds one microbatch's activations at
-    a time, and pays with a second forward pass. It refuses an `fn` whose trace does not show that
-    it keeps the examples apart, but lets BatchNorm take a microbatch's statistics.
+    The result and its gradient are those of `fn` on the whole batch, random draws included. It
+    holds one microbatch's activations at a time, and pays with a second forward pass. Use it where
+    you differentiate with plain JAX. `data_parallel` and `value_and_grad` need only `microbatches`.
+    Where those split the batch themselves, and in `dp.evaluate`, it cuts it no further.
 
     Args:
-        fn: `fn(params, batch, **keywords)` returns a tree of arrays with an entry for each example.
-            A `key` is varied for each microbatch, and other keywords are passed whole.
-        microbatches: Into how many parts to cut the batch, which need not divide.
-        per_microbatch: Whether you mean `fn` of each microbatch, whatever it does with them.
+        fn: `fn(params, batch, **keywords)` returns a tree of arrays. Keywords are passed whole.
+        microbatches: Into how many parts at least to cut the batch. If that number does not divide
+            it, the next one that does is taken.
+        per_microbatch: Whether you mean `fn` of each microbatch, as with BatchNorm. Its results
+            must then have an entry for each example, and a `key` is varied for each microbatch.
 
     Examples:
         >>> embed = gradtx.microbatched(lambda w, x: w * x, 2)
@@ -39,37 +47,68 @@ def microbatched(
     """
 
     def run(params: PyTree, batch: PyTree, **keywords: Any) -> PyTree:
-        examples = batch_size_of("microbatched", batch)
-        size = examples + -examples % microbatches
-        if size > examples:  # as an evaluation's last batch is; repeats are safer than zeros
-            batch = jax.tree.map(lambda x: jnp.asarray(x)[jnp.arange(size) % examples], batch)
         stored = trained_leaves(params)
         # The loop sums the gradient in the dtype of the arrays that it closes over.
         wide = [widen(leaf) for leaf in stored]
 
-        @jax.checkpoint
-        def on_part(numbered: tuple[jax.Array, PyTree]) -> PyTree:
-            number, part = numbered
-            key = keywords.get("key")
-            own = keywords if key is None else keywords | {"key": jax.random.fold_in(key, number)}
-            outputs = fn(with_trained_leaves(params, typed_like(stored, wide)), part, **own)
-            for path, leaf in jax.tree.leaves_with_path(outputs):
-                if jnp.shape(leaf)[:1] != (size // microbatches,):
-                    raise ValueError(
-                        f"microbatched: the output{jax.tree_util.keystr(path)} has shape "
-                        f"{jnp.shape(leaf)}, and not an entry for each of a microbatch's "
-                        f"{size // microbatches} examples. Take means and sums outside."
-                    )
-            return outputs
+        def call(weights: list[Any], batch: PyTree, **changed: Any) -> PyTree:
+            own = with_trained_leaves(params, typed_like(stored, weights))
+            return fn(own, batch, **keywords | changed)
 
-        parts = jnp.arange(microbatches), into_microbatches(batch, microbatches)
-        outputs = from_microbatches(jax.lax.map(on_part, parts))
-        bound, first = functools.partial(fn, **keywords), jax.tree.map(lambda x: x[0], parts[1])
-        if microbatches > 1 and not per_microbatch and (cause := mixing_in(bound, params, first)):
-            raise ValueError(
-                f"microbatched: fn {cause}, but it sees one microbatch at a time. "
-                "Do that outside, on its outputs. If you mean it, pass per_microbatch=True."
-            )
-        return jax.tree.map(lambda x: x[:examples], outputs) if size > examples else outputs
+        if per_microbatch:
+            return _on_each(functools.partial(call, wide), batch, microbatches, keywords.get("key"))
+        with explaining("microbatched", "per_microbatch"):
+            return _exact(call, wide, batch, microbatches)
 
     return run
+
+
+def _exact(call: Callable[..., PyTree], weights: list[Any], batch: PyTree, least: int) -> PyTree:
+    size = batch_size_of("microbatched", batch)
+    count = next((count for count in range(least, size) if size % count == 0), size)
+    if count == 1 or IS_SPLIT.get():
+        return jax.checkpoint(call)(weights, batch)
+    objective = Objective(caller="microbatched", loss_fn=call)
+    traces = Traces(
+        objective, functools.partial(objective.call, call), Inputs(weights), batch, is_split=True
+    )
+    traces.at(size, False)  # so that an error in the function is raised as it is
+    zones = traces.zones(traces.compared(size, size // count, 1), Knowledge.BATCH)
+    losses = zones.graph.outputs
+    split = Split(zones, functools.partial(traces.at_other_size, size // count), losses=losses)
+    arrays = jax.tree.leaves((weights, batch))
+    shared, data = split.prepare(arrays)
+    rows = [each.join.spread(x, count) for each, x in zip(split.rows, data, strict=True)]
+
+    @jax.checkpoint
+    def part(own: tuple[list[Any], jax.Array]) -> list[Any]:
+        chosen = range(len(split.crossings))
+        return split.part(chosen, weights, Prepared(shared, own[0]), own[1])[0]
+
+    stacked = jax.lax.map(part, (rows, jnp.arange(count)))
+    totals = [each.join.joined(x) for each, x in zip(split.crossings, stacked, strict=True)]
+    return traces.structure.unflatten(split.finish(split.tail, arrays, totals))
+
+
+def _on_each(call: Callable[..., PyTree], batch: PyTree, count: int, key: Any) -> PyTree:
+    examples = batch_size_of("microbatched", batch)
+    size = examples + -examples % count
+    if size > examples:  # as an evaluation's last batch is; repeats are safer than zeros
+        batch = jax.tree.map(lambda x: jnp.asarray(x)[jnp.arange(size) % examples], batch)
+
+    @jax.checkpoint
+    def part(numbered: tuple[jax.Array, PyTree]) -> PyTree:
+        number, own = numbered
+        outputs = call(own) if key is None else call(own, key=jax.random.fold_in(key, number))
+        for path, leaf in jax.tree.leaves_with_path(outputs):
+            if jnp.shape(leaf)[:1] != (size // count,):
+                raise ValueError(
+                    f"microbatched: the output{jax.tree_util.keystr(path)} has shape "
+                    f"{jnp.shape(leaf)}, and not an entry for each of a microbatch's "
+                    f"{size // count} examples. Take means and sums outside."
+                )
+        return outputs
+
+    parts = jax.tree.map(lambda x: _ROWS.spread(x, count), batch)
+    outputs = jax.lax.map(part, (jnp.arange(count), parts))
+    return jax.tree.map(lambda x: _ROWS.joined(x)[:examples], outputs)

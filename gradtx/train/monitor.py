@@ -3,22 +3,19 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 from gradtx.train.state import TrainState
 
 
-class Problem:
-    """What a step can find wrong. The largest so far is carried from step to step."""
-
-    NONE, OVERFLOW, UPDATE = np.arange(3, dtype=np.int32)
-
-
 class Monitor:
-    """Reads the device's counts before the first two steps, and then when a limit may be near."""
+    """Reads the device's counts before the first two steps, and then when a limit may be near.
+
+    Attributes:
+        has_failed: Whether any update since then was not finite. The steps carry it on the device.
+    """
 
     def __init__(self, max_skips: int | None, limits_queue: bool) -> None:
-        self.problem: Any = None
+        self.has_failed: Any = None
         self._max_skips = max_skips
         self._limits_queue = limits_queue
         self._steps_until_check = 0
@@ -28,14 +25,8 @@ class Monitor:
         self._steps_until_check -= 1
         if self._steps_until_check > 0:
             return
-        problem, self.problem = self.problem, None
-        found = Problem.NONE if problem is None else int(problem)
-        if found == Problem.OVERFLOW:
-            raise OverflowError(
-                "data_parallel: an integer among the auxiliary outputs overflowed when the batch's "
-                "parts were added up, and was reported as its dtype's limit. Return it as a float."
-            )
-        if found == Problem.UPDATE:
+        has_failed, self.has_failed = self.has_failed, None
+        if has_failed is not None and bool(has_failed):
             raise FloatingPointError(
                 f"data_parallel: a step before step {int(state.step)} was skipped, because the "
                 "optimizer made an update that is not finite from a finite gradient. Check the "
@@ -49,13 +40,13 @@ class Monitor:
                 "restore a checkpoint and lower the learning rate. To go on, raise max_skips."
             )
         self._steps_until_check = (
-            0 if problem is None else (self._max_skips or in_a_row + 50) - in_a_row
+            0 if has_failed is None else (self._max_skips or in_a_row + 50) - in_a_row
         )
 
-    def after_step(self, problem: jax.Array) -> None:
-        self.problem = problem
+    def after_step(self, has_failed: jax.Array) -> None:
+        self.has_failed = has_failed
         # Several CPU devices can deadlock in jax 0.10 once about 32 steps are queued.
         if self._limits_queue:
-            self._queued.append(problem)
+            self._queued.append(has_failed)
             if len(self._queued) > 4:
                 self._queued.pop(0).block_until_ready()

@@ -1,8 +1,8 @@
-"""The user's loss function, behind one calling convention."""
+"""The user's loss function and its settings, behind one calling convention."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,21 +11,35 @@ import jax.numpy as jnp
 from gradtx.base import PyTree
 from gradtx.base.dtypes import as_float, is_array, is_key, is_trainable, widen
 from gradtx.data import batch_size_of
+from gradtx.sharding.mesh import size_of, without_axes
+from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of, spec_of
 
-# A loss's means, or their weights, by name. A plain loss is one term, named "".
+# A loss's terms, or their weights, by name. A plain loss is one term, named "".
 type Terms = dict[str, jax.Array]
-# What a loss raises on a batch of a size that it was not written for.
-OTHER_SIZE = (TypeError, ValueError, AssertionError)
 
 
 class Inputs(NamedTuple):
-    """What a loss is taken of, apart from the batch."""
+    """What a loss is taken of, apart from the batch. All its leaves are arrays."""
 
     params: PyTree
     model_state: PyTree = None
-    key: jax.Array | None = None
-    loss_scale: jax.Array | None = None
-    loss_args: Mapping[str, Any] | None = None
+    key: PyTree = None
+    loss_args: PyTree = None
+
+    def given_to(self, function: Callable[..., Any], batch: PyTree) -> Any:
+        # Built anew, because NNX lets a function change only variables that were made in its trace.
+        own, batch = jax.tree.map(lambda leaf: leaf, (self, batch))
+        given = {"model_state": own.model_state, "key": own.key}
+        given = {name: value for name, value in given.items() if value is not None}
+        return function(own.params, batch, **given, **own.loss_args or {})
+
+
+class Results(NamedTuple):
+    """What a loss returns."""
+
+    terms: Terms
+    model_state: PyTree
+    aux: PyTree
 
 
 def fold_keys(tree: PyTree, number: jax.Array) -> PyTree:
@@ -44,60 +58,94 @@ def with_keys_of(source: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda old, new: old if is_key(old) else new, source, tree)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Objective:
-    """A loss function with what is needed to split its batch.
+    """A loss function, and how to split its batch. Most fields are `data_parallel`'s arguments.
 
     Attributes:
-        must_be_mean: False if the user has asked for the mean of the parts' losses.
-        tries_examples: Whether real examples will settle what the loss's trace leaves in doubt.
-        may_normalise: Whether the loss is meant to use each part's own batch statistics.
+        mesh: The mesh of the batch's global arrays. Use the objective inside `with_auto_axes`.
+        axes: The axes along which the examples lie. With no mesh, the caller is mapped over them.
+        splits: How each leaf of the parameters is stored, on a mesh.
+        shards: How each trained leaf's gradient is to be split, or None to leave that open.
         noise_leaves: The positions, among the trained leaves, of those whose noise is measured.
     """
 
     caller: str
     loss_fn: Callable[..., Any]
-    weight_fn: Callable[..., Any] | None
-    has_aux: bool
-    microbatches: int
-    must_be_mean: bool
-    tries_examples: bool = False
-    may_normalise: bool = False
+    weight_fn: Callable[..., Any] | None = None
+    has_aux: bool = False
+    microbatches: int = 1
+    loss_per_microbatch: bool = False
+    span_devices: bool | None = None
+    explicit_sharding: bool = False
+    mesh: jax.sharding.AbstractMesh | None = None
+    axes: MeshAxes = ()
+    splits: Sequence[Split] = ()
+    shards: Sequence[Split] | None = None
     noise_leaves: tuple[int, ...] | None = None
 
-    @classmethod
-    def of_outputs(cls, caller: str, function: Callable[..., PyTree]) -> "Objective":
-        """A function's results as the auxiliary outputs of no loss, to read their trace."""
-        return cls(caller, lambda *given: (0.0, function(*given)), None, True, 1, False)
-
-    def with_loss(self, loss_fn: Callable[..., Any]) -> "Objective":
-        return dataclasses.replace(self, loss_fn=loss_fn)
-
-    def __call__(self, inputs: Inputs, batch: PyTree) -> tuple[Terms, PyTree, PyTree]:
-        """The loss's terms, the new model state and the auxiliary outputs."""
-        # Built anew, because NNX lets the loss change only variables that were made in its trace.
-        params, model_state = jax.tree.map(lambda leaf: leaf, (inputs.params, inputs.model_state))
-        given = {"model_state": model_state, "key": inputs.key}
-        given = {name: value for name, value in given.items() if value is not None}
-        result = self.loss_fn(params, batch, **given, **inputs.loss_args or {})
-        names = ["loss"] + ["model_state"] * (model_state is not None) + ["aux"] * self.has_aux
+    def __call__(self, inputs: Inputs, batch: PyTree) -> Results:
+        result = self.call(self.loss_fn, inputs, batch)
+        has_state = inputs.model_state is not None
+        names = ["loss"] + ["model_state"] * has_state + ["aux"] * self.has_aux
         if len(names) > 1 and not (isinstance(result, tuple) and len(result) == len(names)):
             raise TypeError(f"{self.caller}: loss_fn must return ({', '.join(names)}).")
         results = dict(zip(names, result if len(names) > 1 else [result], strict=True))
-        terms = {name: self._checked(term) for name, term in _terms(results["loss"]).items()}
-        if model_state is not None:
-            model_state = self._like(inputs.model_state, results["model_state"])
-        return terms, model_state, results.get("aux")
+        return Results(
+            {name: self._checked(term) for name, term in _terms(results["loss"]).items()},
+            self._like(inputs.model_state, results["model_state"]) if has_state else None,
+            results.get("aux"),
+        )
+
+    def call(self, function: Callable[..., Any], inputs: Inputs, batch: PyTree) -> Any:
+        """Call a function as the loss is called, with Explicit axes if the user asked for those."""
+        mesh = jax.sharding.get_abstract_mesh()
+        explicit = self.mesh.explicit_axes if self.mesh else ()
+        explicit = tuple(axis for axis in explicit if axis in mesh.auto_axes)
+        if not explicit:
+            return inputs.given_to(function, batch)
+        if not self.explicit_sharding:
+            try:
+                return inputs.given_to(function, batch)
+            except ValueError as error:
+                hint = "If the loss uses out_sharding= or reshard, pass explicit_sharding=True."
+                error.add_note(hint)
+                raise
+        others = [axis for axis in mesh.axis_names if axis not in explicit]
+        specs = [spec_of(without_axes(split, others)) for split in self.splits]
+        params = jax.tree.unflatten(jax.tree.structure(inputs.params), specs)
+        divides = batch_size_of(self.caller, batch) % self.devices == 0
+        examples = spec_of(without_axes((self.axes if divides else (),), others))
+        return jax.sharding.explicit_axes(
+            lambda inputs, batch: inputs.given_to(function, batch),
+            axes=explicit,
+            in_sharding=(Inputs(params, jax.P(), jax.P(), jax.P()), examples),
+        )(inputs, batch)
+
+    @property
+    def devices(self) -> int:
+        if self.mesh is None:
+            return jax.lax.axis_size(self.axes) if self.axes else 1
+        return size_of(self.axes, self.mesh.shape)
+
+    @property
+    def mapped_axes(self) -> MeshAxes:
+        return self.axes if self.mesh is None else ()
+
+    @property
+    def is_fsdp(self) -> bool:
+        return any(set(mesh_axes_of(split)) & set(self.axes) for split in self.splits)
 
     def weights(self, inputs: Inputs, batch: PyTree) -> Terms:
-        """What each term of the loss of `batch` is a mean over."""
+        """What `weight_fn` counts in `batch`, for each term of the loss."""
         if self.weight_fn is None:
             return {"": as_float(batch_size_of(self.caller, batch))}
         named = inspect.signature(self.weight_fn).parameters if inputs.loss_args else ()
         arguments = {
             name: value for name, value in (inputs.loss_args or {}).items() if name in named
         }
-        weights = {k: as_float(v) for k, v in _terms(self.weight_fn(batch, **arguments)).items()}
+        counts = self.weight_fn(jax.tree.map(lambda leaf: leaf, batch), **arguments)
+        weights = {name: as_float(count) for name, count in _terms(counts).items()}
         for weight in weights.values():
             if weight.shape != ():
                 raise ValueError(
@@ -128,7 +176,7 @@ class Objective:
                 f"{self.caller}: loss_fn must return a model state like the one it was given. "
                 f"It got {jax.tree.map(jnp.shape, old)} and gave {jax.tree.map(jnp.shape, new)}."
             )
-        return jax.tree.map(lambda a, b: b if is_key(a) else jnp.asarray(b, a.dtype), old, new)
+        return jax.tree.map(lambda a, b: a if is_key(a) else jnp.asarray(b, a.dtype), old, new)
 
 
 def _terms(value: Any) -> dict[str, Any]:

@@ -8,10 +8,11 @@ import jax
 from jax.sharding import Mesh
 
 from gradtx.sharding.programs import bytes_sent, peak_bytes
+from gradtx.train.accumulated import Report
 from gradtx.train.state import TrainState
 from gradtx.tree import FlatTree
 
-# A replicated leaf is named from this share of the held memory on.
+# An array is named from this share of the held memory, or of the peak, on.
 _LARGE = 0.01
 
 
@@ -30,6 +31,9 @@ class Plan:
         gradient_flops: The arithmetic of the matrix products and convolutions in a step's
             gradient, with what is recomputed.
         optimizer_flops: The same for the optimizer, with any padding and repeated work.
+        passes: How often each microbatch goes forward through the model, apart from remats. It is 2
+            if the gradient needs a total of the whole batch first, as a contrastive loss's does.
+        whole_batch: By the line that makes them, the large arrays that microbatches do not shrink.
     """
 
     devices: str
@@ -41,6 +45,8 @@ class Plan:
     replicated: dict[str, int]
     gradient_flops: int
     optimizer_flops: int
+    passes: int
+    whole_batch: dict[str, int]
 
     @property
     def fits(self) -> bool | None:
@@ -63,13 +69,18 @@ class Plan:
             share = self.optimizer_flops / max(self.gradient_flops, 1)
             own = _text(self.optimizer_flops, "FLOP")
             lines.append(f"  optimizer's         {own}, or {share:.1%} of that")
-        if largest := sorted(self.replicated.items(), key=lambda item: -item[1]):
-            lines.append(
-                f"  replicated          {_text(sum(self.replicated.values()))} in large arrays:"
-            )
-            lines += [f"    {path}  {_text(size)}" for path, size in largest[:5]]
-            lines += [f"    and {len(largest) - 5} more"] if len(largest) > 5 else []
+        reason = ", since the gradient needs a total of the whole batch" if self.passes > 1 else ""
+        lines.append(f"  forward passes      {self.passes}{reason}")
+        lines += _listed("replicated         ", self.replicated)
+        lines += _listed("for the whole batch", self.whole_batch)
         return "\n".join(lines)
+
+
+def _listed(title: str, sizes: dict[str, int]) -> list[str]:
+    largest = sorted(sizes.items(), key=lambda item: -item[1])
+    lines = [f"  {title} {_text(sum(sizes.values()))} in large arrays:"] if sizes else []
+    lines += [f"    {name}  {_text(size)}" for name, size in largest[:5]]
+    return lines + ([f"    and {len(largest) - 5} more"] if len(largest) > 5 else [])
 
 
 def _text(size: int, unit: str = "B") -> str:
@@ -85,7 +96,12 @@ def _capacity(device: Any) -> int | None:
 
 
 def plan_of(
-    compiled: jax.stages.Compiled, state: TrainState, mesh: Mesh, gradient: int, optimizer: int
+    compiled: jax.stages.Compiled,
+    state: TrainState,
+    mesh: Mesh,
+    gradient: int,
+    optimizer: int,
+    report: Report,
 ) -> Plan:
     """`state` has the shapes and shardings that `compiled` takes."""
     arrays = {"/".join(keys): leaf for keys, leaf in FlatTree(state).arrays().items()}
@@ -96,11 +112,12 @@ def plan_of(
     held, devices = sum(sizes.values()), list(mesh.devices.flat)
     device = next((d for d in devices if d.process_index == jax.process_index()), devices[0])
     whole = [path for path, leaf in arrays.items() if leaf.sharding.is_fully_replicated]
+    peak, shares = peak_bytes(compiled), {k: n // mesh.size for k, n in report.whole_arrays}
     return Plan(
         devices=f"{mesh.size} × {device.device_kind}",
         parameters=sum(leaf.size for leaf in jax.tree.leaves(state.params)),
         held=held,
-        peak=peak_bytes(compiled),
+        peak=peak,
         sent=bytes_sent(compiled),
         capacity=_capacity(device),
         replicated={
@@ -108,4 +125,6 @@ def plan_of(
         },
         gradient_flops=gradient // mesh.size,
         optimizer_flops=optimizer // mesh.size,
+        passes=report.passes,
+        whole_batch={line: size for line, size in shares.items() if size >= _LARGE * peak},
     )

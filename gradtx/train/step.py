@@ -21,11 +21,8 @@ from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import first_masters, read_masters, write_masters
 from gradtx.precision.storage import storages
 from gradtx.train.frozen import unfrozen_scope
-from gradtx.train.mesh_gradient import Layout
-from gradtx.train.microbatches import Means
-from gradtx.train.monitor import Problem
+from gradtx.train.gradient import Aux, Gradient, gradient
 from gradtx.train.objective import Inputs, Objective, fold_keys, total, with_keys_of
-from gradtx.train.outputs import Outputs, has_overflowed
 from gradtx.train.state import TrainState
 from gradtx.train.trained import gradient_tree, trained_leaves, with_trained_leaves
 from gradtx.tree import FlatTree
@@ -74,35 +71,34 @@ class Training:
             params=state.params,
             model_state=fold_keys(state.model_state, state.step),
             key=None if state.key is None else jax.random.fold_in(state.key, state.step),
-            # Scaling finds its level by overflowing, so it is safe only where that is skipped.
-            loss_scale=state.loss_scale.scale if self.skip_nonfinite else None,
             loss_args=loss_args,
         )
 
     def step(
         self,
-        layout: Layout,
         state: TrainState,
         batch: PyTree,
         loss_args: Mapping[str, Any],
         tx_args: Mapping[str, Any],
-    ) -> tuple[TrainState, dict[str, Any], Outputs, jax.Array]:
-        """The next state, the step's metrics, the loss's auxiliary outputs and any `Problem`."""
+    ) -> tuple[TrainState, dict[str, Any], Aux, jax.Array]:
+        """The next state, the metrics, the auxiliary outputs and whether the update failed."""
         scope = unfrozen_scope(self.tx, state.params, state.opt_state, tx_args)
         active = set(scope.active)
         unfrozen = tuple(place for place, index in enumerate(scope.params) if index in active)
         objective = self.objective
         if self.noise_scale:
             objective = dataclasses.replace(objective, noise_leaves=unfrozen)
-        gradient = functools.partial(_gradient, layout, objective, batch, unfrozen)
+        # Scaling finds its level by overflowing, so it is safe only where that is skipped.
+        scale = state.loss_scale.scale if self.skip_nonfinite else None
+        differentiate = functools.partial(_gradient, objective, batch, scale, unfrozen)
         inputs = self.inputs(state, loss_args)
-        means, norm = gradient(inputs)
-        metrics = {f"loss/{name}": term for name, term in means.terms.items() if name}
-        metrics["loss"] = total(means.terms)
-        keywords = {"value": metrics["loss"], "weight": means.weight}
+        found, norm = differentiate(inputs)
+        metrics = {f"loss/{name}": term for name, term in found.terms.items() if name}
+        metrics["loss"] = total(found.terms)
+        keywords = {"value": metrics["loss"], "weight": found.weight}
         if self.noise_scale:
-            keywords["noise"] = means.squares.noise(norm)
-        state = state._replace(params=_in_shards(layout, state.params))
+            keywords["noise"] = found.squares.noise(norm)
+        state = state._replace(params=_in_shards(objective, state.params))
         scope = Scope.of_params(state.params).only(scope.active)
         weights = read_masters("data_parallel", scope, state.master)
         if self.sam_radius is not None:
@@ -110,88 +106,86 @@ class Training:
             # From the master weights, so that a move too small for bfloat16 is right on average.
             uphill = trained_leaves(weights)
             for i in unfrozen:
-                uphill[i] += factor.astype(means.grads[i].dtype) * means.grads[i]
+                uphill[i] += factor.astype(found.grads[i].dtype) * found.grads[i]
             params = typed_like(state.params, with_trained_leaves(state.params, uphill))
-            second, norm = gradient(inputs._replace(params=params))
-            means = means._replace(grads=second.grads)
-        moved = functools.partial(self._moved, layout, state, weights, {**keywords, **tx_args})
-        problem = jnp.where(has_overflowed(means.aux.shared), Problem.OVERFLOW, Problem.NONE)
+            second, norm = differentiate(inputs._replace(params=params))
+            found = found._replace(grads=second.grads)
+        moved = functools.partial(self._moved, state, weights, {**keywords, **tx_args})
+        has_failed = jnp.array(False)
         if not self.skip_nonfinite:
-            new = moved(means)
+            new = moved(found)
         else:
-            statistics = trained_leaves((means.model_state, means.overwritten))
-            usable = _all(means.weight != 0, jnp.isfinite(norm), *map(jnp.isfinite, statistics))
+            statistics = trained_leaves((found.model_state, found.overwritten))
+            usable = _all(found.weight != 0, jnp.isfinite(norm), *map(jnp.isfinite, statistics))
             probe = sorted(
-                (i for i in unfrozen if means.grads[i].size), key=lambda i: means.grads[i].size
+                (i for i in unfrozen if found.grads[i].size), key=lambda i: found.grads[i].size
             )[:1]
             # A branch or a gate must be decided first. All of this trial but one leaf is dead code.
             decides_first = self.on_cpu or as_stage("tx", self.tx).holds(PerMatrix)
-            only = [g if i in probe else jnp.zeros_like(g) for i, g in enumerate(means.grads)]
-            new = moved(means._replace(grads=only) if decides_first else means)
+            only = [g if i in probe else jnp.zeros_like(g) for i, g in enumerate(found.grads)]
+            new = moved(found._replace(grads=only) if decides_first else found)
             is_sound = _is_sound(state, new, probe)
-            problem = jnp.where(usable & ~is_sound, Problem.UPDATE, problem)
+            has_failed = usable & ~is_sound
             good, skips = judge(
                 state.skips, jnp.where(usable & is_sound, norm, jnp.inf), self.spike_factor
             )
             if self.on_cpu:
                 # There, a select would make XLA copy the moments.
-                new = jax.lax.cond(good, lambda: moved(means), lambda: state)
+                new = jax.lax.cond(good, lambda: moved(found), lambda: state)
             else:
                 # On a GPU a branch would make the host wait, and a select fuses into the update.
                 gate = Gate(good)
-                new = moved(means, gate) if decides_first else new
+                new = moved(found, gate) if decides_first else new
                 kept = set(map(id, gate.kept))
                 new = jax.tree.map(
                     lambda a, b: a if is_key(a) or id(a) in kept else jnp.where(good, a, b),
                     new,
                     state,
                 )
-            opt_state = count_skipped(new.opt_state, jnp.where(good, 0, means.weight))
+            opt_state = count_skipped(new.opt_state, jnp.where(good, 0, found.weight))
             new = new._replace(skips=skips, opt_state=opt_state)
             metrics |= optimizer_metrics(skips)
-        if means.loss_scale is not None:
+        if found.loss_scale is not None:
             metrics["loss_scale"] = state.loss_scale.scale
-            scale = self.loss_scaling.next_state(state.loss_scale, jnp.isfinite(norm))
-            new = new._replace(loss_scale=scale)
+            following = self.loss_scaling.next_state(state.loss_scale, jnp.isfinite(norm))
+            new = new._replace(loss_scale=following)
         metrics = optimizer_metrics(new.opt_state) | metrics | {"grad_norm": norm}
-        return new._replace(step=increment(state.step)), metrics, means.aux, problem
+        return new._replace(step=increment(state.step)), metrics, found.aux, has_failed
 
     def _moved(
         self,
-        layout: Layout,
         state: TrainState,
         weights: PyTree,
         keywords: Any,
-        means: Means,
+        found: Gradient,
         gate: Gate | None = None,
     ) -> TrainState:
         """The state after an update. The optimizer sees no dtype below float32."""
-        gradient = gradient_tree(state.params, means.grads)
-        flow = Flow("data_parallel", gradient, weights, keywords)
+        flow = Flow("data_parallel", gradient_tree(state.params, found.grads), weights, keywords)
         flow.gate = gate
         updates, opt_state = as_stage("tx", self.tx).update(flow, state.opt_state)
         leaves = (
-            dict(enumerate(trained_leaves(apply_updates(weights, updates)))) | means.overwritten
+            dict(enumerate(trained_leaves(apply_updates(weights, updates)))) | found.overwritten
         )
-        moved = _in_shards(layout, with_trained_leaves(weights, list(leaves.values())))
+        moved = _in_shards(self.objective, with_trained_leaves(weights, list(leaves.values())))
         params, master = write_masters(moved, state.params, state.master, state.step)
         return state._replace(
             params=params,
             opt_state=typed_like(state.opt_state, opt_state),
             master=master,
-            model_state=with_keys_of(state.model_state, means.model_state),
+            model_state=with_keys_of(state.model_state, found.model_state),
         )
 
 
 def _gradient(
-    layout: Layout, objective: Objective, batch: PyTree, unfrozen: tuple[int, ...], inputs: Inputs
-) -> tuple[Means, jax.Array]:
-    """The batch's means, with the gradient in the optimizer's shards, and its norm."""
-    means = layout.means(objective, inputs, batch)
+    objective: Objective, batch: PyTree, scale: Any, unfrozen: tuple[int, ...], inputs: Inputs
+) -> tuple[Gradient, jax.Array]:
+    """The batch's results, with the gradient in the optimizer's shards, and its norm."""
+    found = gradient(objective, inputs, batch, scale)
     # For a complex leaf, the direction of steepest ascent is the conjugate of JAX's gradient.
-    grads = _in_shards(layout, [grad.conj() for grad in means.grads])
+    grads = _in_shards(objective, [grad.conj() for grad in found.grads])
     norm = norm_of_leaves([grads[i] for i in unfrozen], [()] * len(unfrozen), may_overflow=True)
-    return means._replace(grads=grads), norm
+    return found._replace(grads=grads), norm
 
 
 def _is_sound(old: TrainState, new: TrainState, probe: list[int]) -> jax.Array:
@@ -213,8 +207,8 @@ def _all(*conditions: jax.Array) -> jax.Array:
     return functools.reduce(jnp.logical_and, map(jnp.all, conditions), jnp.array(True))
 
 
-def _in_shards(layout: Layout, params: PyTree) -> PyTree:
-    specs = list(map(spec_of, layout.shards or ()))
+def _in_shards(objective: Objective, params: PyTree) -> PyTree:
+    specs = list(map(spec_of, objective.shards or ()))
     return with_trained_leaves(
         params, jax.lax.with_sharding_constraint(trained_leaves(params), specs)
     )

@@ -12,9 +12,8 @@ from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_trainable
 from gradtx.data import batch_size_of
 from gradtx.sharding.mesh import mapped_size, size_of
-from gradtx.train.mesh_gradient import Layout
-from gradtx.train.microbatches import Means, mean_over_parts
-from gradtx.train.noise import noise_norm
+from gradtx.train.gradient import Aux, Gradient, gradient
+from gradtx.train.loop import noise_norm
 from gradtx.train.objective import Inputs, Objective, total
 from gradtx.train.parameters import refuse_settings
 from gradtx.train.trained import gradient_tree, trained_leaves, with_trained_leaves
@@ -42,19 +41,19 @@ def value_and_grad(
     microbatch's activations at a time, sums in at least float32, and reduces over devices once.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss of the examples that it is given. If
-            `f` gets a key, `loss_fn` gets `key=`, a different one for each device and microbatch.
+        loss_fn: `loss_fn(params, batch)` returns the loss of the whole batch, written as for one
+            device. If `f` gets a key, `loss_fn` gets `key=`.
         axis_name: The axis over which the examples are split, or a tuple of them. Inside `pmap` or
             `shard_map` it is required, and `()` says that every device has the whole batch. Under
             plain `jit` it is read from the batch's type on an Explicit mesh, and is "data", or the
             only axis, on an Auto mesh.
         microbatches: Into how many parts each device cuts its examples.
-        weight_fn: What the loss is a mean over, as in `data_parallel`.
-        has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is that of the whole batch. It may
-            hold per-example arrays, and sums, means, variances, extremes and functions of those.
+        weight_fn: What to count in a batch, as in `data_parallel`.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is that of the whole batch. Inside
+            a mapped function, an array with an entry for each example holds the device's own.
         span_devices: Under plain `jit`, as in `data_parallel`.
-        loss_per_microbatch: Whether you mean the mean of the parts' losses. Otherwise a loss that
-            is cut into parts is refused unless its trace shows that it is a weighted mean.
+        loss_per_microbatch: Whether you mean the weighted mean of the losses of each device's
+            microbatches, as with BatchNorm. Each then gets a key of its own.
         explicit_sharding: As in `data_parallel`.
         noise: Whether `f` returns a `GradientNoise` as well, third, for `track_noise`. It comes
             from the gradients of the devices and microbatches, of which there must be two or more.
@@ -65,57 +64,57 @@ def value_and_grad(
         >>> float(loss), float(grad)
         (5.0, 2.5)
     """
-    must_be_mean = not loss_per_microbatch and span_devices is not False
-    objective = Objective(checks.caller(), loss_fn, weight_fn, has_aux, microbatches, must_be_mean)
-    return differentiated(objective, axis_name, span_devices, noise, explicit_sharding)
-
-
-def differentiated(
-    objective: Objective,
-    axis_name: Any,
-    span_devices: bool | None,
-    noise: bool = False,
-    explicit_sharding: bool = False,
-) -> Callable[..., tuple[Any, ...]]:
-    axes = as_axes(axis_name)
+    objective = Objective(
+        caller=checks.caller(),
+        loss_fn=loss_fn,
+        weight_fn=weight_fn,
+        has_aux=has_aux,
+        microbatches=microbatches,
+        loss_per_microbatch=loss_per_microbatch,
+        span_devices=span_devices,
+        explicit_sharding=explicit_sharding,
+        axes=as_axes(axis_name),
+    )
 
     def loss_and_grad(params: PyTree, batch: PyTree, key: Any = None) -> tuple[Any, ...]:
-        refuse_settings(objective.caller, params)
-        mapped = jax.sharding.get_abstract_mesh().manual_axes
-        if axis_name is None and mapped:
+        if axis_name is None and jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(
                 f"{objective.caller}: inside pmap or shard_map, pass the axis over which the batch "
                 "is split as axis_name. If every device has the whole batch, pass axis_name=()."
             )
-        inputs, trained = Inputs(params, key=key), trained_leaves(params)
-        leaves = tuple(range(len(trained))) if noise else None
-        own = dataclasses.replace(objective, noise_leaves=leaves)
-        if axes and mapped_size(axes) is not None:
-            means = mean_over_parts(own, inputs, batch, axes)
-        else:
-            means = _unmapped(own, inputs, batch, axes, span_devices, explicit_sharding)
-        loss = total(means.terms)
-        grads = dict(enumerate(means.grads)) | means.overwritten
-        value = (loss, means.aux.joined()) if objective.has_aux else loss
-        results = value, gradient_tree(params, list(grads.values()))
-        if not noise:
-            return results
-        return *results, means.squares.noise(noise_norm(own, means.grads, trained, axes))
+        return differentiate(objective, params, batch, key, noise=noise)
 
     return loss_and_grad
 
 
-def _unmapped(
-    objective: Objective,
-    inputs: Inputs,
-    batch: PyTree,
-    axes: MeshAxes,
-    span_devices: bool | None,
-    explicit_sharding: bool,
-) -> Means:
-    examples = batch_size_of(objective.caller, batch)
-    leaves = jax.tree.leaves(batch)
-    mesh = mesh_of(leaves)
+def differentiate(
+    objective: Objective, params: PyTree, batch: PyTree, key: Any = None, *, noise: bool = False
+) -> tuple[Any, ...]:
+    """What the result of `value_and_grad` returns."""
+    refuse_settings(objective.caller, params)
+    # Leaves that are not trained, such as an Equinox model's activations, stay outside the trace.
+    flat, weights, loss_fn = FlatTree(params), trained_leaves(params), objective.loss_fn
+    arrays = {keys: leaf for keys, leaf in flat.arrays().items() if is_trainable(leaf)}
+    inputs = Inputs(flat.rebuild(arrays.get(keys) for keys in flat.keys), key=key)
+
+    def of_trained(trained: PyTree, batch: PyTree, **given: Any) -> Any:
+        return loss_fn(with_trained_leaves(params, jax.tree.leaves(trained)), batch, **given)
+
+    leaves = tuple(range(len(weights))) if noise else None
+    objective = dataclasses.replace(objective, loss_fn=of_trained, noise_leaves=leaves)
+    is_mapped = objective.axes and mapped_size(objective.axes) is not None
+    found = (gradient if is_mapped else _unmapped)(objective, inputs, batch)
+    loss, grads = total(found.terms), dict(enumerate(found.grads)) | found.overwritten
+    value = (loss, found.aux.joined()) if objective.has_aux else loss
+    results = value, gradient_tree(params, list(grads.values()))
+    if not noise:
+        return results
+    return *results, found.squares.noise(noise_norm(objective, found.grads, weights))
+
+
+def _unmapped(objective: Objective, inputs: Inputs, batch: PyTree) -> Gradient:
+    examples, leaves = batch_size_of(objective.caller, batch), jax.tree.leaves(batch)
+    mesh, axes, span_devices = mesh_of(leaves), objective.axes, objective.span_devices
     if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
         raise ValueError(
             f"{objective.caller}: there is no axis {unknown[0]!r} here"
@@ -128,28 +127,21 @@ def _unmapped(
         if examples % (size_of(axes, mesh.shape) * objective.microbatches):
             axes, span_devices = (), True
     if not axes and not (span_devices and mesh.explicit_axes):
-        return mean_over_parts(objective, inputs, batch)
-
-    # Leaves that are not arrays, such as an Equinox model's activations, stay outside.
-    flat = FlatTree(inputs.params)
-    arrays = {keys: leaf for keys, leaf in flat.arrays().items() if is_trainable(leaf)}
-    specs = [jax.typeof(leaf).sharding.spec for leaf in arrays.values()]
+        return gradient(objective, inputs, batch)
+    specs = [jax.typeof(leaf).sharding.spec for leaf in jax.tree.leaves(inputs.params)]
     splits = [split_of(spec, len(spec)) for spec in specs]
-    layout = Layout(mesh, axes, splits, None, span_devices, explicit_sharding)
-
-    def loss_fn(trained: PyTree, batch: PyTree, **given: Any) -> Any:
-        params = with_trained_leaves(inputs.params, jax.tree.leaves(trained))
-        return objective.loss_fn(params, batch, **given)
-
-    per_example = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
-    run = functools.partial(layout.means, objective.with_loss(loss_fn))
-    run = with_auto_axes(run, mesh, Means.like(PartitionSpec(), specs, per_example))
-    trained = flat.rebuild(arrays.get(keys) for keys in flat.keys)
-    return jax.jit(run)(inputs._replace(params=trained), batch)
+    objective = dataclasses.replace(
+        objective, mesh=mesh, axes=axes, splits=splits, span_devices=span_devices
+    )
+    aux = Aux(jax.P(), jax.P(tuple(axis for axis in axes if axis in mesh.explicit_axes)))
+    outputs = Gradient(*[jax.P()] * len(Gradient._fields))._replace(grads=specs, aux=aux)
+    return jax.jit(with_auto_axes(functools.partial(gradient, objective), mesh, outputs))(
+        inputs, batch
+    )
 
 
 def _likely_data_axes(mesh: AbstractMesh, spec: PartitionSpec) -> MeshAxes:
-    """A guess costs only time: the mean is the same over any split of the examples."""
+    """A guess costs only time: the result is the same over any split of the examples."""
     if mesh.explicit_axes:
         return as_axes(spec[0])
     if "data" in mesh.axis_names:

@@ -191,11 +191,9 @@ def test_a_slice_pairs_leaves_by_path():
     assert_close(line.losses, np.full(31, -8.0))
 
 
-def test_a_probe_takes_a_loss_in_doubt_only_on_the_users_word():
-    def unrolled(w, x):
-        return sum(each * w**2 for each in x) / len(x)
+def test_a_probe_in_microbatches_takes_any_loss():
+    def root(w, x):
+        return jnp.sqrt(jnp.mean((w * x) ** 4))
 
-    with pytest.raises(ValueError, match=r"^sharpness: .*Python loop.*loss_per_microbatch=True"):
-        gradtx.sharpness(unrolled, 1.0, ONES, microbatches=2)
-    found = gradtx.sharpness(unrolled, 1.0, ONES, microbatches=2, loss_per_microbatch=True)
-    assert_close(found, 2.0, rtol=1e-4)
+    x = np.arange(8, dtype="f")
+    assert_close(gradtx.sharpness(root, 1.0, x, microbatches=2), 2 * np.mean(x**4) ** 0.5, 1e-4)

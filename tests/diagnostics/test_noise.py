@@ -31,10 +31,11 @@ def loss_fn(params, batch):
     return (batch["x"] @ jnp.concatenate([params["a"], params["b"]])) @ batch["mask"] / count(batch)
 
 
-def by_formula(devices, microbatches, columns=slice(None), batch=ROWS):
+def by_formula(devices, microbatches, columns=slice(None), batch=ROWS, spans=False):
     x, kept = batch["x"][:, columns].astype(np.float64), batch["mask"] > 0
-    parts = np.arange(48).reshape(devices, -1, microbatches).swapaxes(1, 2)
-    groups = [x[part][kept[part]] for part in parts.reshape(devices * microbatches, -1)]
+    parts = np.arange(48).reshape(devices, microbatches, -1).swapaxes(0, 1)
+    parts = parts.reshape(microbatches * (1 if spans else devices), -1)
+    groups = [x[part][kept[part]] for part in parts]
     groups = [group for group in groups if len(group)]
     rows, square = kept.sum(), np.sum(x[kept].mean(0) ** 2)
     total = sum(len(group) * np.sum(group.mean(0) ** 2) for group in groups)
@@ -54,7 +55,7 @@ def test_gradient_noise_is_the_sample_variance_of_the_rows(devices):
 
 def test_unequal_parts_are_unbiased_for_a_known_distribution():
     draws = 1 + 3 * np.random.default_rng(1).normal(size=(4000, 48, 6)).astype(np.float32)
-    mask = (np.arange(48) % 4 == 0) | (np.arange(48) < 8)  # parts of 12, 2, 2 and 2 rows
+    mask = (np.arange(48) < 12) | (np.arange(48) % 12 < 2)  # parts of 12, 2, 2 and 2 rows
     measure = gradtx.value_and_grad(loss_fn, microbatches=4, weight_fn=count, noise=True)
     noise = jax.vmap(lambda x: measure(PARAMS, {"x": x, "mask": mask * 1.0})[2])(draws)
     assert_close((noise.variance.mean(), noise.signal.mean()), (6 * 9, 6), rtol=0.03)
@@ -71,7 +72,9 @@ def test_rows_are_counted_and_not_tokens():
 @pytest.mark.compiler
 def test_memory_does_not_grow_with_the_batch():
     def scratch(rows):
-        probe = jax.jit(lambda w, x: gradtx.gradient_noise(lambda w, x: (x @ w).var(), w, x))
+        probe = jax.jit(
+            lambda w, x: gradtx.gradient_noise(lambda w, x: jnp.sin(x @ w).mean(), w, x)
+        )
         program = probe.lower(jnp.ones((4, 4096)), jnp.ones((rows, 4))).compile()
         return program.memory_analysis().temp_size_in_bytes
 
@@ -109,22 +112,22 @@ def test_parameters_that_shard_map_splits_are_measured_whole():
 
 
 @pytest.mark.parametrize(
-    ("devices", "microbatches", "options", "parts"),
+    ("devices", "microbatches", "options", "spans"),
     [
-        (8, 1, {"shard": "none"}, (8, 1)),
-        (2, 3, {"shard": "state"}, (2, 3)),
-        (2, 3, {"shard": "params"}, (1, 3)),
-        (1, 4, {}, (1, 4)),
-        (4, 3, {"span_devices": True}, (1, 3)),
+        (8, 1, {"shard": "none"}, False),
+        (2, 3, {"shard": "state"}, False),
+        (2, 3, {"shard": "params"}, True),
+        (1, 4, {}, False),
+        (4, 3, {"span_devices": True}, True),
     ],
 )
-def test_data_parallel_reports_it_before_clipping(devices, microbatches, options, parts):
+def test_data_parallel_reports_it_before_clipping(devices, microbatches, options, spans):
     tx = gradtx.chain(gradtx.clip_by_global_norm(0.01), gradtx.sgd(0.1))
     dp = gradtx.data_parallel(
         loss_fn, tx, mesh_of(devices), microbatches, count, noise_scale=True, **options
     )
     _, metrics = dp.step(dp.init(PARAMS), ROWS)
-    assert_close(metrics["noise_scale"], by_formula(*parts).noise_scale)
+    assert_close(metrics["noise_scale"], by_formula(devices, microbatches, spans=spans).noise_scale)
 
 
 def test_smoothing_is_of_variance_and_signal_and_leaves_out_frozen_leaves_and_bad_steps():
@@ -155,7 +158,7 @@ def test_it_changes_no_update_and_sends_only_scalars():
 
     (plain, plain_bytes), (measured, measured_bytes) = run(False), run(True)
     assert_close(measured, plain)
-    assert 0 < measured_bytes - plain_bytes <= 3 * 4
+    assert 0 < measured_bytes - plain_bytes <= 4 * 4
 
 
 def test_it_can_be_switched_on_and_off_during_a_run():
@@ -216,13 +219,19 @@ def test_missing_noise_is_an_error():
         tx.update(1.0, tx.init(0.0), noise=gradtx.GradientNoise(1.0, 1.0, 8.0))
 
 
-def test_a_loss_that_mixes_rows_is_not_measured_row_by_row():
+def test_layers_that_mix_rows_are_measured_only_on_microbatches_of_their_own():
     def normalised(w, x):
-        return jnp.mean((jax.nn.standardize(x, 0) @ w - x[:, 0]) ** 2)
+        return jnp.mean((jax.nn.standardize(x @ w, 0) @ w - x) ** 2)
 
-    with pytest.raises(ValueError, match="Pass microbatches"):
-        gradtx.gradient_noise(normalised, jnp.ones(6), ROWS["x"])
-    assert gradtx.gradient_noise(normalised, jnp.ones(6), ROWS["x"], microbatches=4).signal > 0
+    with pytest.raises(ValueError, match=r"^gradient_noise: .*loss_per_microbatch=True"):
+        gradtx.gradient_noise(normalised, jnp.eye(6), ROWS["x"])
+    options = {"microbatches": 4, "loss_per_microbatch": True}
+    assert gradtx.gradient_noise(normalised, jnp.eye(6), ROWS["x"], **options).signal > 0
+
+
+def test_a_loss_that_gives_no_example_a_gradient_of_its_own_is_refused():
+    with pytest.raises(ValueError, match="no noise to measure"):
+        gradtx.gradient_noise(lambda w, x: w * x.mean(), 1.0, np.arange(4.0))
 
 
 def test_adascale_refuses_a_schedule_that_would_ascend():

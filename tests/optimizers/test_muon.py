@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from optax.contrib import MuonDimensionNumbers as Numbers
 
 import gradtx
-from gradtx.tree.programs import flops
+from gradtx.jaxprs.searches import flops
 from tests import tokens
 from tests.trees import assert_close, first_update, gradients, lenient, random_tree, train
 

@@ -1,4 +1,4 @@
-"""Losses that keep their value when the batch is cut, and losses that do not."""
+"""Losses of every kind, for splitting into microbatches."""
 
 import functools
 
@@ -208,190 +208,102 @@ def soft_maximum(params, batch):
     return jax.lax.scan(lambda top, loss: (jnp.logaddexp(top, loss), None), 0.0, losses)[0]
 
 
-# Each loss, and what its trace shows.
-REFUSED = {
-    "groups": (in_groups, "groups of adjacent examples"),
-    "products in groups": (products_in_groups, "groups of adjacent examples"),
-    "smoothed": (lambda p, b: jnp.convolve(per_example(p, b), ONES[:2], "same").mean(), "place"),
-    "pooled": (against_others(lambda z: nn.max_pool(z, (2,), padding="SAME")), "by their place"),
-    "interleaved pairs": (preferring(lambda z: (z[::2], z[1::2])), "by their place"),
-    "pairs as groups": (preferring(lambda z: [z.reshape(-1, 2)[:, i] for i in (0, 1)]), "place"),
-    "halves": (preferring(lambda z: jnp.split(z, 2)), "by their place"),
-    "mixup": (lambda p, b: jnp.mean(((b["x"] + b["x"][::-1]) @ p["left"]) ** 2), "by their place"),
-    "guarded sum": (sum_where_positive, "is a sum"),
-    "sum in halves": (in_halves, "is a sum"),
-    "sum with a remainder": (lambda p, b: mapped(p, b, 8).sum(), "is a sum"),
-    "sum in chunks": (lambda p, b: in_chunks(p, b)[2], "is a sum"),
-    "tokens in chunks": (lambda p, b: jnp.divide(*in_chunks(p, b)[:2]), "depends on the data"),
-    "looped sum": (looped_sum, "is a sum"),
-    "baseline": (against_a_baseline, "from one example to the next"),
-    "Cox": (cox, "running sum"),
-    "rolled": (against_others(lambda z: jnp.roll(z, 1, 0)), "by their place"),
-    "reversed": (against_others(lambda z: z[::-1]), "by their place"),
-    "sum": (lambda p, b: per_example(p, b).sum(), "is a sum"),
-    "sum and mean": (
-        lambda p, b: per_example(p, b).mean() + 1e-6 * per_example(p, b).sum(),
-        "is a sum",
+LOSSES = {
+    "groups": in_groups,
+    "products in groups": products_in_groups,
+    "smoothed": lambda p, b: jnp.convolve(per_example(p, b), ONES[:2], "same").mean(),
+    "pooled": against_others(lambda z: nn.max_pool(z, (2,), padding="SAME")),
+    "interleaved pairs": preferring(lambda z: (z[::2], z[1::2])),
+    "pairs as groups": preferring(lambda z: [z.reshape(-1, 2)[:, i] for i in (0, 1)]),
+    "halves": preferring(lambda z: jnp.split(z, 2)),
+    "mixup": lambda p, b: jnp.mean(((b["x"] + b["x"][::-1]) @ p["left"]) ** 2),
+    "guarded sum": sum_where_positive,
+    "sum in halves": in_halves,
+    "sum with a remainder": lambda p, b: mapped(p, b, 8).sum(),
+    "sum in chunks": lambda p, b: in_chunks(p, b)[2],
+    "tokens in chunks": lambda p, b: jnp.divide(*in_chunks(p, b)[:2]),
+    "looped sum": looped_sum,
+    "baseline": against_a_baseline,
+    "Cox": cox,
+    "rolled": against_others(lambda z: jnp.roll(z, 1, 0)),
+    "reversed": against_others(lambda z: z[::-1]),
+    "sum": lambda p, b: per_example(p, b).sum(),
+    "sum and mean": lambda p, b: per_example(p, b).mean() + 1e-06 * per_example(p, b).sum(),
+    "faint balance": in_bfloat16(functools.partial(mixing.mixture, coefficient=0.01)),
+    "balance in a scan": scanned_balance,
+    "penalty over the size": lambda p, b: (
+        per_example(p, b).mean() + jnp.sum(p["left"] ** 2) / len(b["x"])
     ),
-    "faint balance": (
-        in_bfloat16(functools.partial(mixing.mixture, coefficient=0.01)),
-        "multiplies",
+    "penalty in the sum": lambda p, b: (
+        (per_example(p, b).sum() + jnp.sum(p["left"] ** 2)) / len(b["x"])
     ),
-    "balance in a scan": (scanned_balance, "multiplies"),
-    "penalty over the size": (
-        lambda p, b: per_example(p, b).mean() + jnp.sum(p["left"] ** 2) / len(b["x"]),
-        "changes with the batch size",
+    "mapped sum": lambda p, b: jax.lax.map(lambda x: jnp.sum(x @ p["left"]), b["x"]).sum(),
+    "scattered sum": lambda p, b: jax.ops.segment_sum(
+        per_example(p, b), b["y"].argmax(-1), 6
+    ).sum(),
+    "sum of a branch": lambda p, b: jax.lax.cond(
+        p["left"][0, 0] > 0, jnp.sin, jnp.cos, per_example(p, b)
+    ).sum(),
+    "root": lambda p, b: jnp.sqrt(per_example(p, b).mean()),
+    "worst case": lambda p, b: per_example(p, b).max(),
+    "masked mean": lambda p, b: jnp.mean(per_example(p, b), where=positive(b) > 0),
+    "two counts": lambda p, b: (
+        per_example(p, b) @ positive(b) / positive(b).sum() + per_example(p, b).mean()
     ),
-    "penalty in the sum": (
-        lambda p, b: (per_example(p, b).sum() + jnp.sum(p["left"] ** 2)) / len(b["x"]),
-        "adds a penalty",
+    "sorted": lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)),
+    "hardest": lambda p, b: jax.lax.top_k(per_example(p, b), 2)[0].mean(),
+    "running": lambda p, b: jnp.mean(jax.lax.cummax(per_example(p, b))),
+    "above the median": lambda p, b: jnp.mean(
+        (x := per_example(p, b)), where=x > jnp.median(jax.lax.stop_gradient(x))
     ),
-    "mapped sum": (
-        lambda p, b: jax.lax.map(lambda x: jnp.sum(x @ p["left"]), b["x"]).sum(),
-        "is a sum",
+    "hardest by index": lambda p, b: (x := per_example(p, b))[
+        jax.lax.top_k(jax.lax.stop_gradient(x), len(x) // 2)[1]
+    ].mean(),
+    "a count for each feature": lambda p, b: jnp.mean(
+        (hidden(p, b)[:, :6] * b["y"]).sum(0) / b["y"].sum(0)
     ),
-    "scattered sum": (
-        lambda p, b: jax.ops.segment_sum(per_example(p, b), b["y"].argmax(-1), 6).sum(),
-        "is a sum",
+    "free bits": lambda p, b: jnp.maximum(hidden(p, b).mean(0), 0.1).sum(),
+    "flattened shift": lambda p, b: jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2),
+    "groups in a loop": means_of_chunks,
+    "state of an RNN": rolled_state,
+    "padded sum": lambda p, b: padded(p, b).sum(),
+    "indexed sum": lambda p, b: labelled(p, b).sum(),
+    "sum after a while loop": lambda p, b: after_a_while_loop(p, b).sum(),
+    "times a mean": lambda p, b: per_example(p, b).mean() * b["y"].mean(),
+    "plus a spread": lambda p, b: per_example(p, b).mean() + b["y"].std(),
+    "two counts inside": lambda p, b: jnp.mean(by_mean_weight(p, b) + per_example(p, b)),
+    "unrolled sum": unrolled_sum,
+    "unrolled sum with dropout": with_dropout(unrolled_sum),
+    "shuffled": against_others(lambda z: z[jnp.arange(len(z)) ^ 1]),
+    "the first": lambda p, b: per_example(p, b)[0],
+    "half": lambda p, b: per_example(p, b)[::2].mean(),
+    "discounted": weighted_by(lambda b: 0.5 ** jnp.arange(len(b["x"]), dtype=float)),
+    "by NumPy": weighted_by(lambda b: 0.5 ** np.arange(len(b["x"]))),
+    "by a table": weighted_by(lambda b: jnp.arange(999.0)[: len(b["x"])]),
+    "advantages": weighted_by(lambda b: jax.nn.standardize(b["y"][:, 0])),
+    "listwise": lambda p, b: jax.nn.log_softmax(per_example(p, b)).mean(),
+    "faint variance": lambda p, b: per_example(p, b).mean() + 1e-06 * hidden(p, b).var(0).mean(),
+    "capacity": with_capacity,
+    "soft maximum": soft_maximum,
+    "one too few": lambda p, b: per_example(p, b).sum() / (len(b["x"]) - 1),
+    "half, with dropout": with_dropout(lambda p, b: per_example(p, b)[::2].mean()),
+    "half masked": weighted_by(lambda b: jnp.ones(len(b["x"])).at[: len(b["x"]) // 2].set(0)),
+    "labels by half": weighted_by(lambda b: jnp.repeat(jnp.arange(2.0), len(b["x"]) // 2)),
+    "sliced at run time": lambda p, b: jax.lax.dynamic_slice_in_dim(
+        per_example(p, b), 0, len(b["x"]) // 2
+    ).mean(),
+    "branch": lambda p, b: jnp.where(b["y"][:, 0].sum() % 0.2 > 0.1, per_example(p, b).mean(), 0),
+    "the first's branch": lambda p, b: jax.lax.cond(
+        b["y"][0, 0] > 0, jnp.sin, jnp.cos, per_example(p, b)
+    ).mean(),
+    "discounted tokens": lambda p, b: jnp.mean(
+        (z := hidden(p, b).ravel()) * 0.99 ** jnp.arange(len(z), dtype=float)
     ),
-    "sum of a branch": (
-        lambda p, b: jax.lax.cond(p["left"][0, 0] > 0, jnp.sin, jnp.cos, per_example(p, b)).sum(),
-        "is a sum",
+    "integer statistic": weighted_by(
+        lambda b: jnp.where((n := (99 * b["y"][:, 0]).astype(int)) == n.max(), 1.0, 0.0)
     ),
-    "root": (lambda p, b: jnp.sqrt(per_example(p, b).mean()), "takes the sqrt"),
-    "worst case": (lambda p, b: per_example(p, b).max(), "takes a maximum"),
-    "no weight_fn": (
-        lambda p, b: jnp.mean(per_example(p, b), where=positive(b) > 0),
-        "depends on the data",
-    ),
-    "two counts": (
-        lambda p, b: per_example(p, b) @ positive(b) / positive(b).sum() + per_example(p, b).mean(),
-        "different counts",
-    ),
-    "sorted": (lambda p, b: jnp.mean(jnp.sort(per_example(p, b)) * positive(b)), "ranks the"),
-    "hardest": (lambda p, b: jax.lax.top_k(per_example(p, b), 2)[0].mean(), "ranks the"),
-    "running": (lambda p, b: jnp.mean(jax.lax.cummax(per_example(p, b))), "running sum"),
-    "above the median": (
-        lambda p, b: jnp.mean(
-            x := per_example(p, b), where=x > jnp.median(jax.lax.stop_gradient(x))
-        ),
-        "ranks the",
-    ),
-    "hardest by index": (
-        lambda p, b: (x := per_example(p, b))[
-            jax.lax.top_k(jax.lax.stop_gradient(x), len(x) // 2)[1]
-        ].mean(),
-        "ranks the",
-    ),
-    "a count for each feature": (
-        lambda p, b: jnp.mean((hidden(p, b)[:, :6] * b["y"]).sum(0) / b["y"].sum(0)),
-        "different counts",
-    ),
-    "free bits": (lambda p, b: jnp.maximum(hidden(p, b).mean(0), 0.1).sum(), "clips or compares"),
-    "flattened shift": (lambda p, b: jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2), "their place"),
-    "groups in a loop": (means_of_chunks, "groups of adjacent examples"),
-    "state of an RNN": (rolled_state, "by their place"),
-    "padded sum": (lambda p, b: padded(p, b).sum(), "is a sum"),
-    "indexed sum": (lambda p, b: labelled(p, b).sum(), "is a sum"),
-    "sum after a while loop": (lambda p, b: after_a_while_loop(p, b).sum(), "is a sum"),
-    "times a mean": (lambda p, b: per_example(p, b).mean() * b["y"].mean(), "different counts"),
-    "plus a spread": (lambda p, b: per_example(p, b).mean() + b["y"].std(), "is no mean"),
-    "two counts inside": (
-        lambda p, b: jnp.mean(by_mean_weight(p, b) + per_example(p, b)),
-        "different counts",
-    ),
-}
-
-# Each loss, the doubt that its trace leaves, and what real examples show.
-DOUBTED = {
-    "unrolled sum": (unrolled_sum, "Python loop", "is a sum"),
-    "unrolled sum with dropout": (with_dropout(unrolled_sum), "Python loop", "is a sum"),
-    "shuffled": (against_others(lambda z: z[jnp.arange(len(z)) ^ 1]), "place", "trade places"),
-    "the first": (lambda p, b: per_example(p, b)[0], "place", "trade"),
-    "half": (lambda p, b: per_example(p, b)[::2].mean(), "place", "trade"),
-    "discounted": (
-        weighted_by(lambda b: 0.5 ** jnp.arange(len(b["x"]), dtype=float)),
-        "place",
-        "trade",
-    ),
-    "by NumPy": (weighted_by(lambda b: 0.5 ** np.arange(len(b["x"]))), "place", "trade"),
-    "by a table": (weighted_by(lambda b: jnp.arange(999.0)[: len(b["x"])]), "place", "trade"),
-    "advantages": (
-        weighted_by(lambda b: jax.nn.standardize(b["y"][:, 0])),
-        "statistic",
-        "normalises",
-    ),
-    "listwise": (
-        lambda p, b: jax.nn.log_softmax(per_example(p, b)).mean(),
-        "statistic",
-        "normalises",
-    ),
-    "faint variance": (
-        lambda p, b: per_example(p, b).mean() + 1e-6 * hidden(p, b).var(0).mean(),
-        "batch statistic",
-        "normalises",
-    ),
-    "capacity": (with_capacity, "MoE with a capacity", "trade places"),
-    "soft maximum": (soft_maximum, "carries more than", "trade places"),
-    "one too few": (
-        lambda p, b: per_example(p, b).sum() / (len(b["x"]) - 1),
-        "batch size",
-        "number",
-    ),
-    "half, with dropout": (
-        with_dropout(lambda p, b: per_example(p, b)[::2].mean()),
-        "place",
-        "number",
-    ),
-    "half masked": (
-        weighted_by(lambda b: jnp.ones(len(b["x"])).at[: len(b["x"]) // 2].set(0)),
-        "place",
-        "trade",
-    ),
-    "labels by half": (
-        weighted_by(lambda b: jnp.repeat(jnp.arange(2.0), len(b["x"]) // 2)),
-        "place",
-        "trade",
-    ),
-    "sliced at run time": (
-        lambda p, b: jax.lax.dynamic_slice_in_dim(per_example(p, b), 0, len(b["x"]) // 2).mean(),
-        "place",
-        "trade",
-    ),
-    "branch": (
-        lambda p, b: jnp.where(b["y"][:, 0].sum() % 0.2 > 0.1, per_example(p, b).mean(), 0),
-        "branches",
-        "changes",
-    ),
-    "the first's branch": (
-        lambda p, b: jax.lax.cond(b["y"][0, 0] > 0, jnp.sin, jnp.cos, per_example(p, b)).mean(),
-        "place",
-        "trade",
-    ),
-    "discounted tokens": (
-        lambda p, b: jnp.mean(
-            (z := hidden(p, b).ravel()) * 0.99 ** jnp.arange(len(z), dtype=float)
-        ),
-        "place",
-        "trade",
-    ),
-    "integer statistic": (
-        weighted_by(
-            lambda b: jnp.where((n := (99 * b["y"][:, 0]).astype(int)) == n.max(), 1.0, 0.0)
-        ),
-        "other examples",
-        "trade",
-    ),
-    "moving baseline": (with_moving_baseline, "batch statistic", "normalises"),
-    "uncommon function": (
-        lambda p, b: jnp.arcsinh(per_example(p, b).mean()),
-        "cannot be followed",
-        "trade",
-    ),
-}
-
-# Means that a trace shows to be so.
-MEANS = {
+    "moving baseline": with_moving_baseline,
+    "uncommon function": lambda p, b: jnp.arcsinh(per_example(p, b).mean()),
     "in chunks": lambda p, b: in_chunks(p, b)[2] / len(b["x"]),
     "without remat": lambda p, b: in_chunks(p, b, lambda add: add)[2] / len(b["x"]),
     "looped": lambda p, b: looped_sum(p, b) / len(b["x"]),
@@ -428,12 +340,8 @@ MEANS = {
     "associative scan": lambda p, b: jax.lax.associative_scan(
         jnp.maximum, hidden(p, b), axis=1
     ).mean(),
-}
-
-# Means that only real examples show to be so.
-DOUBTED_MEANS = {
     "unrolled": lambda p, b: unrolled_sum(p, b) / len(b["x"]),
     "with dropout": with_dropout(lambda p, b: unrolled_sum(p, b) / len(b["x"])),
-    "running": running_mean,
+    "running mean": running_mean,
     "slots": into_slots,
 }

@@ -78,9 +78,9 @@ def test_a_recurrent_loss_and_an_integer_leaf():
 
 
 @pytest.mark.parametrize("key", [jax.random.key(0), jax.random.PRNGKey(0)], ids=["typed", "raw"])
-def test_each_step_and_part_has_its_own_key(key):
+def test_each_step_has_its_own_key(key):
     def draws(w, x, key):
-        return w * x.mean(), jnp.full(len(x), jax.random.uniform(key))
+        return w * x.mean(), jax.random.uniform(key, x.shape)
 
     dp = gradtx.data_parallel(draws, gradtx.sgd(0.1), microbatches=2, has_aux=True)
     state, seen = dp.init(0.0, key=key), set()
@@ -279,7 +279,6 @@ def evaluated(batches, eval_fn=None, **given):
         (lambda: evaluated(BATCHES[0]), r"Pass \[batch\]"),
         (lambda: evaluated([]), "no examples"),
         (lambda: evaluated(BATCHES, key=jax.random.key(0)), "needs an eval_fn"),
-        (lambda: evaluated(BATCHES, lambda p, b: b["mask"]), "a value for each example"),
     ],
 )
 def test_errors_name_the_cause_and_the_way_out(call, message):

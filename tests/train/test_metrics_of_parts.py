@@ -1,4 +1,4 @@
-"""A metric of a cut batch, or of several batches, is that of all their examples, or is refused."""
+"""A metric over microbatches, or over several batches, is that of all their examples."""
 
 import flax.linen as nn
 import jax
@@ -124,19 +124,19 @@ def test_evaluate_takes_batches_that_are_padded_to_different_lengths():
 
 def test_evaluate_weighs_a_mean_by_what_it_divides_by():
     def measure(_, x):
-        return x.mean(), x.mean(0).mean(), x[:, 0].mean(), x.mean() + x[:, 0].mean()
+        return x.mean(), x.mean(1).mean(), x[:, 0].mean(), x.mean() + x[:, 0].mean()
 
     dp, batches = (
         gradtx.data_parallel(measure, gradtx.sgd(1.0)),
         [np.full((4, 2), 4.0), np.ones((4, 18))],
     )
-    assert_close(dp.evaluate(dp.init(1.0), batches), (1.3, 1.3, 2.5, 3.8))
+    assert_close(dp.evaluate(dp.init(1.0), batches), (1.3, 2.5, 2.5, 3.8))
     with pytest.raises(ValueError, match="Pad them to one length"):
         dp.evaluate(dp.init(1.0), batches, lambda _, x: x.sum(0))
     with pytest.raises(ValueError, match="Pad them to one length"):
         dp.evaluate(dp.init(1.0), batches, lambda _, x: x.shape[1])
     dp = gradtx.data_parallel(lambda _, x: x.mean(1).mean(), gradtx.sgd(1.0), weight_fn=jnp.size)
-    assert_close(dp.evaluate(dp.init(1.0), batches), 1.3)
+    assert_close(dp.evaluate(dp.init(1.0), batches, per_batch=True), 1.3)
 
 
 def test_the_largest_of_chunks_that_straddle_examples():
@@ -168,8 +168,7 @@ def test_a_batch_size_in_an_array_is_no_constant():
 )
 def test_a_start_is_not_counted_once_for_each_part(count):
     function = gradtx.value_and_grad(lambda w, x: (w, count(x)), None, 2, has_aux=True)
-    with pytest.raises(ValueError, match="is no sum"):
-        function(1.0, np.arange(4, dtype="f"))
+    assert_close(function(1.0, x := jnp.arange(4.0))[0][1], count(x))
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])
@@ -177,7 +176,8 @@ def test_a_sum_of_gathered_examples_counts_each_once(microbatches):
     def loss_fn(w, x):
         return jnp.mean(w * x), jnp.sum(jax.lax.all_gather(x > 2, "data"))
 
-    function = gradtx.value_and_grad(loss_fn, "data", microbatches, has_aux=True)
+    options = {"has_aux": True, "loss_per_microbatch": microbatches > 1}
+    function = gradtx.value_and_grad(loss_fn, "data", microbatches, **options)
     x = np.arange(16, dtype="f").reshape(4, 4)
     assert jax.pmap(function, "data", in_axes=(None, 0))(1.0, x)[0][1].tolist() == [13] * 4
 
@@ -192,51 +192,37 @@ def test_a_formula_with_explicit_sharding():
     assert_close(dp.step(dp.init(1.0), x)[1]["aux"], (np.exp(x.mean()), x.var()))
 
 
-def test_sums_over_all_batches_may_outgrow_float16_but_not_int32():
+def test_sums_over_all_batches_do_not_wrap_round():
     dp = gradtx.data_parallel(lambda w, x: w, gradtx.sgd(1.0))
     state = dp.init(1.0)
-    root = dp.evaluate(state, [np.full(8, 5000, np.float16)] * 4, lambda _, x: jnp.sqrt(x.sum()))
-    assert_close(root, 400)
+    assert dp.evaluate(state, [np.full(8, 2**27, np.int32)] * 4, lambda _, x: x.sum()) == 2**32
     with pytest.raises(OverflowError, match="Count in floats"):
         dp.evaluate(state, [np.full(8, 2**27, np.int32)] * 4, lambda _, x: x.sum() // 2)
 
 
-@pytest.mark.parametrize(
-    ("metric", "cause"),
-    [
-        (lambda x: jnp.abs(x - x.mean()).mean(), "gives the examples a batch statistic"),
-        (lambda x: jnp.mean((x - x.sum() / 20) ** 2), "gives the examples a batch statistic"),
-        (lambda x: jnp.mean((x.astype(int).astype("f") - x.mean()) ** 2), "gives the examples"),
-        (lambda x: x.reshape(-1, 2).max(1).mean(), "groups of adjacent"),
-        (lambda x: jnp.mean(x / x.max()), "gives the examples a batch statistic"),
-        (jnp.median, "ranks the examples"),
-        (lambda x: x[0], "is no sum|by their place"),
-        (lambda x: jax.lax.map(lambda y: jnp.sqrt(jnp.mean(y**2)), x.T), "is no sum"),
-        (jax.checkpoint(lambda x: jnp.mean(x, where=x > 0)), "is no sum|divides by a count"),
-    ],
-    ids=[
-        "deviation",
-        "fixed divisor",
-        "rounded",
-        "mean of maxima",
-        "relative",
-        "median",
-        "first",
-        "in a loop",
-        "another count",
-    ],
-)
-def test_a_metric_that_no_parts_give_is_refused_unless_it_is_meant_for_each(metric, cause):
+METRICS = {
+    "deviation": lambda x: jnp.abs(x - x.mean()).mean(),
+    "fixed divisor": lambda x: jnp.mean((x - x.sum() / 20) ** 2),
+    "mean of maxima": lambda x: x.reshape(-1, 2).max(1).mean(),
+    "relative": lambda x: jnp.mean(x / x.max()),
+    "median": jnp.median,
+    "percentile": lambda x: jnp.percentile(x, 90),
+    "first": lambda x: x[0],
+    "in a loop": lambda x: jax.lax.map(lambda y: jnp.sqrt(jnp.mean(y**2)), x.T),
+    "another count": jax.checkpoint(lambda x: jnp.mean(x, where=x > 0)),
+}
+
+
+@pytest.mark.parametrize("metric", METRICS.values(), ids=METRICS)
+def test_a_metric_is_that_of_all_examples_unless_it_is_meant_for_each_part(metric):
     def loss_fn(w, x):
         return jnp.mean(w * x), {"m": metric(w * x)}
 
     x = RNG.normal(size=(32, 5)).astype("f") + 1
     dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), None, 2, has_aux=True)
-    with pytest.raises(ValueError, match=rf"output\['m'\] .*({cause}).*loss_per_microbatch"):
-        dp.step(dp.init(2.0), x)
+    assert_close(dp.step(dp.init(2.0), x)[1]["m"], metric(2 * x))
     state, parts = dp.init(2.0), [x[::2], x[1::2]]
-    with pytest.raises(ValueError, match=f"({cause}).*per_batch"):
-        dp.evaluate(state, parts)
+    assert_close(dp.evaluate(state, [x[:10], x[10:]])[1]["m"], metric(2 * x))
     assert_close(dp.evaluate(state, [x])[1]["m"], metric(2 * x))
 
     mean = (metric(2 * parts[0]) + metric(2 * parts[1])) / 2
@@ -245,16 +231,13 @@ def test_a_metric_that_no_parts_give_is_refused_unless_it_is_meant_for_each(metr
     assert_close(each(2.0, x)[0][1]["m"], mean)
 
 
-def test_examples_show_that_a_hidden_count_is_not_the_weight():
-    def recall(_, logits, y, loss):
-        return jax.checkpoint(lambda x: jnp.mean(x[..., 0], where=y >= 1))(logits)
+def test_evaluate_draws_as_one_batch_would():
+    def noisy(_, x, rng):
+        return jnp.mean(x * jax.random.normal(rng, x.shape))
 
-    options = {"weight_fn": tokens, "has_aux": True}
-    dp = gradtx.data_parallel(with_metrics(recall), gradtx.sgd(1.0), None, 2, **options)
-    with pytest.raises(ValueError, match="a count that weight_fn does not return"):
-        dp.step(dp.init(PARAMS), BATCH)
-    with pytest.raises(ValueError, match="a count that weight_fn does not return"):
-        dp.evaluate(dp.init(PARAMS), in_batches(12))
+    dp, x, rng = gradtx.data_parallel(noisy, gradtx.sgd(1.0)), BATCH["x"], jax.random.key(0)
+    result = dp.evaluate(dp.init(1.0), [x[:5], x[5:]], loss_args={"rng": rng})
+    assert_close(result, noisy(None, x, rng))
 
 
 def test_a_contrastive_loss_is_evaluated_on_each_batch():
@@ -263,23 +246,24 @@ def test_a_contrastive_loss_is_evaluated_on_each_batch():
         return -jnp.mean(jnp.diag(jax.nn.log_softmax(z @ z.T))), z.std()
 
     dp, batches = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), has_aux=True), in_batches(8)
-    loss = np.mean([loss_fn(PARAMS, batch)[0] for batch in batches])
-    assert_close(dp.evaluate(dp.init(PARAMS), batches), (loss, loss_fn(PARAMS, BATCH)[1]))
+    assert_close(
+        [*dp.evaluate(dp.init(PARAMS), batches)],
+        np.mean([loss_fn(PARAMS, batch) for batch in batches], 0).tolist(),
+    )
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_batch_norm_keeps_each_parts_statistics_beside_an_exact_metric(fast):
-    model = nn.Sequential([nn.BatchNorm(False, use_fast_variance=fast), nn.Dense(2)])
+def test_batch_norm_with_no_model_state_needs_loss_per_microbatch(fast):
+    model = nn.Sequential([nn.Dense(4), nn.BatchNorm(False, use_fast_variance=fast), nn.Dense(2)])
     x = BATCH["x"][:, 0]
     variables = model.init(jax.random.key(0), x)
 
     def loss_fn(params, x):
         y, new = model.apply(variables | {"params": params}, x, mutable=["batch_stats"])
-        return jnp.mean(y**4), (new, jnp.sqrt(jnp.mean(y**4)), x.std(0))
+        return jnp.mean(y**4), new
 
-    (loss, (new, root, std)), _ = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True)(
-        variables["params"], x
-    )
-    each = [loss_fn(variables["params"], part)[1][0] for part in (x[::2], x[1::2])]
-    assert_close(new, jax.tree.map(lambda a, b: (a + b) / 2, *each))
-    assert_close((root, std), (np.sqrt(loss), x.std(0)))
+    with pytest.raises(ValueError, match=r"test_metrics_of_parts.py:\d+ takes a statistic"):
+        gradtx.value_and_grad(loss_fn, None, 2, has_aux=True)(variables["params"], x)
+    function = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True, loss_per_microbatch=True)
+    each = [loss_fn(variables["params"], part) for part in (x[::2], x[1::2])]
+    assert_close(function(variables["params"], x)[0], jax.tree.map(lambda a, b: (a + b) / 2, *each))

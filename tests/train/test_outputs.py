@@ -66,23 +66,6 @@ def test_auxiliary_outputs_that_a_loop_carries():
     )
 
 
-def test_an_integer_count_that_overflows_over_the_parts():
-    dp = gradtx.data_parallel(lambda w, n: (w, n.sum()), gradtx.sgd(1.0), None, 2, has_aux=True)
-    batch = np.full(16, 203_750_000, np.int32)
-    state, metrics = dp.step(dp.init(0.0), batch)
-    assert metrics["aux"] == 2**31 - 1
-    with pytest.raises(OverflowError, match="Return it as a float"):
-        dp.step(state, batch)
-
-
-def test_the_brightest_pixel_is_no_overflow():
-    dp = gradtx.data_parallel(lambda w, x: (w, x.max()), gradtx.sgd(1.0), None, 2, has_aux=True)
-    state = dp.init(0.0)
-    for _ in range(2):
-        state, metrics = dp.step(state, np.full(16, 255, np.uint8))
-    assert metrics["aux"] == 255
-
-
 def unrolled(join):
     return lambda y: functools.reduce(join, list(y))
 
@@ -107,20 +90,16 @@ def summed_in_a_while_loop(y):
     ],
     ids=["sum", "max", "integer min", "while loop", "root", "centred"],
 )
-def test_what_the_trace_hides_is_refused_unless_it_is_a_mean(output):
+def test_an_output_of_a_loop_over_the_examples(output):
     def loss_fn(w, x):
         return jnp.mean(w * x), output(w * x)
 
     x = np.arange(16, dtype="f")
     dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), None, 2, has_aux=True)
-    with pytest.raises(ValueError, match="loop over the examples"):
-        dp.step(dp.init(2.0), x)
-    with pytest.raises(ValueError, match=r"loop over the examples|value for each example"):
-        dp.evaluate(dp.init(2.0), [x, x])
-    with pytest.raises(ValueError, match=r"loop over the examples|value for each example"):
-        dp.evaluate(dp.init(2.0), [x[:1], x[1:2]])
-    with pytest.raises(ValueError, match="no examples to try"):
-        gradtx.value_and_grad(loss_fn, microbatches=2, has_aux=True)(2.0, x)
+    assert_close(dp.step(dp.init(2.0), x)[1]["aux"], loss_fn(2.0, jnp.asarray(x))[1])
+    for first, last in [(5, 16), (1, 2)]:
+        results = dp.evaluate(dp.init(2.0), [x[:first], x[first:last]])
+        assert_close(results, loss_fn(2.0, jnp.asarray(x[:last])))
 
 
 def test_a_mean_and_a_count_that_a_loop_hides_are_right():
@@ -158,5 +137,6 @@ def test_an_output_as_long_as_a_fixed_batch_is_refused():
     def loss_fn(w, x):
         return jnp.mean(w * x), x.reshape(4)
 
-    with pytest.raises(ValueError, match="runs at no other batch size"):
-        gradtx.value_and_grad(loss_fn, microbatches=2, has_aux=True)(1.0, np.ones(8, "f"))
+    function = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True, loss_per_microbatch=True)
+    with pytest.raises(ValueError, match="fails on a batch of 8"):
+        function(1.0, np.ones(8, "f"))

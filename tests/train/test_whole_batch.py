@@ -15,15 +15,21 @@ from tests.train.losses import ONES, per_example, stepped
 from tests.trees import assert_close, lenient
 
 
-@all_pairs(name=mixing.LOSSES, pieces=[1, 2], shard=["none", "state", "params"], devices=[1, 3, 8])
-def test_losses_that_mix_examples(name, pieces, shard, devices):
+@all_pairs(
+    name=mixing.LOSSES,
+    pieces=[1, 2],
+    microbatches=[1, 2],
+    shard=["none", "state", "params"],
+    devices=[1, 3, 8],
+)
+def test_losses_that_mix_examples(name, pieces, microbatches, shard, devices):
     inner = {"contrastive": "embed", "mixture": "route"}[name]
     loss_fn = mixing.LOSSES[name]
     if pieces > 1:
         loss_fn = functools.partial(
             loss_fn, **{inner: gradtx.microbatched(getattr(mixing, inner), 2)}
         )
-    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(devices), shard=shard)
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(0.1), mesh_of(devices), microbatches, shard=shard)
     state, _ = run(dp, mixing.PARAMS, mixing.BATCHES)
     assert_close(state.params, mixing.on_one_device(mixing.LOSSES[name]), 1e-4, 1e-5)
 
@@ -40,8 +46,8 @@ def test_a_balanced_router_has_a_loss_of_one_and_no_gradient():
 def test_sixteen_tied_pairs():
     batch = dict.fromkeys("xy", np.ones((16, 6), "f"))
     assert_close(stepped(mixing.contrastive, mixing.PARAMS, batch)[1]["loss"], np.log(16))
-    with pytest.raises(ValueError, match="compares examples with each other"):
-        stepped(mixing.contrastive, mixing.PARAMS, batch, microbatches=4, span_devices=True)
+    _, metrics = stepped(mixing.contrastive, mixing.PARAMS, batch, microbatches=4)
+    assert_close(metrics["loss"], np.log(16))
     _, metrics = stepped(
         mixing.contrastive, mixing.PARAMS, batch, 2, microbatches=4, loss_per_microbatch=True
     )
@@ -84,8 +90,7 @@ CLASSES = {"table": np.arange(64, dtype="f"), "labels": np.full(64, 63)}
 
 def test_class_weights_are_used_whole():
     assert stepped(weighted_classes, 0.0, CLASSES)[0] == 63
-    with pytest.raises(ValueError, match="belongs in loss_args"):
-        stepped(weighted_classes, 0.0, CLASSES, microbatches=2)
+    assert stepped(weighted_classes, 0.0, CLASSES, microbatches=2)[0] == 63
     given = {"table": CLASSES["table"]}
     assert stepped(weighted_classes, 0.0, CLASSES, 4, given, microbatches=2)[0] == 63
 
@@ -121,6 +126,8 @@ def dropless(params, batch):
 @pytest.mark.parametrize("loss_fn", [averaged_in_shard_map, dropless, gathered_by_name])
 def test_collectives_and_ragged_products_in_the_loss(loss_fn, options):
     plain = dropless if loss_fn is dropless else lambda p, b: per_example(p, b).mean()
+    if loss_fn is not gathered_by_name:  # these two take a mean where the layers are
+        options = options | {"loss_per_microbatch": True}
     with lenient():
         grad, _ = stepped(loss_fn, mixing.PARAMS, mixing.BATCHES[0], **options)
         assert_close(grad, jax.grad(plain)(mixing.PARAMS, mixing.BATCHES[0]), 1e-4, 1e-5)
@@ -161,31 +168,28 @@ def test_microbatched_holds_one_microbatchs_activations_and_sums_in_float32():
     assert (
         jax.grad(lambda w: gradtx.microbatched(jnp.multiply, 1024)(w, ones).sum())(ones[0]) == 1024
     )
-    draws = gradtx.microbatched(lambda _, x, key: x * jax.random.uniform(key), 8)(
-        None, ONES, key=jax.random.key(0)
+    noisy = gradtx.microbatched(
+        lambda _, x, key: x * jax.random.uniform(key), 8, per_microbatch=True
     )
+    draws = noisy(None, ONES, key=jax.random.key(0))
     assert len(set(draws.tolist())) == 8
     thirds = gradtx.microbatched(jnp.multiply, 3)
     assert jax.value_and_grad(lambda w: thirds(w, jnp.arange(1.0, 5)).sum())(2.0) == (20, 10)
     with pytest.raises(ValueError, match=r"^microbatched: .*Take means and sums outside"):
-        gradtx.microbatched(lambda w, x: x.mean(), 2)(0.0, ONES)
+        gradtx.microbatched(lambda w, x: x.mean(), 2, per_microbatch=True)(0.0, ONES)
 
 
-def test_microbatched_refuses_a_function_that_mixes_examples():
-    def similarities(w, x):
-        return jax.nn.logsumexp((w * x) @ x.T, 1)
-
-    with pytest.raises(ValueError, match=r"^microbatched: fn compares examples"):
-        gradtx.microbatched(similarities, 2)(1.0, np.ones((8, 3), "f"))
-
-
-def test_microbatched_refuses_what_is_in_doubt_unless_that_is_meant():
+def test_microbatched_gives_the_whole_batchs_result_unless_each_microbatchs_is_meant():
     def centred(w, x):
-        return w * (x - x.mean())
+        return w * (x - x.mean()) / len(x)
 
     x = np.array([0, 1, 4, 3], "f")
-    with pytest.raises(ValueError, match=r"batch statistic.*per_microbatch=True"):
-        gradtx.microbatched(centred, 2)(1.0, x)
-    with pytest.raises(ValueError, match="scaled by the batch's size"):
-        gradtx.microbatched(lambda w, x: w * x / len(x), 2)(1.0, x)
-    assert gradtx.microbatched(centred, 2, per_microbatch=True)(1.0, x).tolist() == [-2, -1, 2, 1]
+    assert gradtx.microbatched(centred, 2)(4.0, x).tolist() == [-2, -1, 2, 1]
+    assert gradtx.microbatched(centred, 2, per_microbatch=True)(2.0, x[::-1]).tolist() == [
+        1,
+        2,
+        -1,
+        -2,
+    ]
+    with pytest.raises(ValueError, match=r"^microbatched: .*statistic.*per_microbatch=True"):
+        gradtx.microbatched(lambda w, x: centred(1, x @ w) @ w, 2)(jnp.eye(2), np.ones((4, 2)))

@@ -1,0 +1,62 @@
+"""What both ways of splitting a batch hand back, and what they need to know first."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from gradtx.base import PyTree
+from gradtx.jaxprs.graph import Graph, Value
+from gradtx.jaxprs.searches import has_float16_gradient
+from gradtx.train.loop import Sums
+from gradtx.train.objective import Results
+from gradtx.train.tracing import Traces
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a plan says of the loss.
+
+    Attributes:
+        passes: How often each microbatch goes forward through the model, apart from remats.
+        whole_arrays: The bytes of the largest array of the whole batch that each line makes.
+    """
+
+    passes: int = 1
+    whole_arrays: tuple[tuple[str, int], ...] = ()
+
+
+class Accumulated(NamedTuple):
+    """A batch's results, and a gradient that still needs `gradient.py`'s last steps.
+
+    Attributes:
+        batches: The microbatches of the batch, along a first axis, for `weight_fn`.
+        direct: The gradient that reaches the weights outside the loop, by their positions.
+        loss_scale: The loss scale in both gradients, if one was needed.
+        factor: A further factor in the loop's gradient.
+    """
+
+    results: Results
+    sums: Sums
+    batches: PyTree
+    direct: dict[int, jax.Array]
+    loss_scale: jax.Array | None
+    factor: int = 1
+    report: Report = Report()
+
+
+def loss_values(traces: Traces, graph: Graph) -> Sequence[Value]:
+    """The outputs of a loss's graph that are its terms."""
+    return list(traces.structure.unflatten(graph.outputs).terms.values())
+
+
+def gradient_path(traces: Traces, graph: Graph) -> set[Value]:
+    return graph.gradient_path(
+        loss_values(traces, graph), [graph.inputs[i] for i in traces.trained]
+    )
+
+
+def needed_scale(loss_scale: jax.Array | None, path: set[Value]) -> jax.Array | None:
+    return loss_scale if loss_scale is not None and has_float16_gradient(path) else None

@@ -1,1 +1,0 @@
-"""Whether a loss keeps its value when its batch is cut into parts."""
