@@ -3,6 +3,7 @@
 Its builder takes `pin`, which a hand-written step applies to the activations, and gradtx does not.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,23 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, kernel: Any = None) -> j
     return mixed.reshape(q.shape)
 
 
+def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6) * scale).astype(HALF)
+
+
+def times(pin: Pin, x: jax.Array, w: jax.Array) -> jax.Array:
+    return pin(x @ w.astype(HALF))
+
+
+def layer(pin: Pin, kernel: str | None, x: jax.Array, w: Any) -> tuple[jax.Array, None]:
+    h = norm(x, w["n1"])
+    x += times(pin, attention(*(times(pin, h, w[name]) for name in "qkv"), kernel), w["o"])
+    h = norm(x, w["n2"])
+    gated = jax.nn.silu(times(pin, h, w["gate"])) * times(pin, h, w["up"])
+    return x + times(pin, gated, w["down"]), None
+
+
 def plain(
     pin: Pin,
     width: int,
@@ -43,28 +61,15 @@ def plain(
 ) -> Decoder:
     """Unrolled, it has a leaf for each layer and is not rematerialised. `kernel` is attention's."""
 
-    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6) * scale).astype(
-            HALF
-        )
-
-    def times(x: jax.Array, w: jax.Array) -> jax.Array:
-        return pin(x @ w.astype(HALF))
-
-    def layer(x: jax.Array, w: Any) -> tuple[jax.Array, None]:
-        h = norm(x, w["n1"])
-        x += times(attention(*(times(h, w[name]) for name in "qkv"), kernel), w["o"])
-        h = norm(x, w["n2"])
-        return x + times(jax.nn.silu(times(h, w["gate"])) * times(h, w["up"]), w["down"]), None
+    own_layer = functools.partial(layer, pin, kernel)
 
     def loss_fn(params: Any, tokens: jax.Array) -> jax.Array:
         x = pin(params["embed"].astype(HALF)[tokens[:, :-1]])
         for block in params["blocks"] if unrolled else ():
-            x, _ = layer(x, block)
+            x, _ = own_layer(x, block)
         if not unrolled:
-            x, _ = jax.lax.scan(jax.checkpoint(layer), x, params["blocks"])
-        return cross_entropy(times(norm(x, params["norm"]), params["head"]), tokens)
+            x, _ = jax.lax.scan(jax.checkpoint(own_layer), x, params["blocks"])
+        return cross_entropy(times(pin, norm(x, params["norm"]), params["head"]), tokens)
 
     def leaf(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -3,13 +3,14 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks.h100 import fsdp, matrices, memory, optimizers
+from benchmarks.h100 import accumulation, fsdp, matrices, memory, optimizers
 from benchmarks.pages import DOCS, write_section
 
 VERSIONS = f"\nCompiled with jax {version('jax')} and optax {version('optax')}.\n"
 SECTIONS = {
     "optimizers": ("h100.md", optimizers.report),
     "fsdp": ("h100.md", fsdp.report),
+    "accumulation": ("h100.md", accumulation.report),
     "matrices": ("h100.md", matrices.report),
     "held": ("memory.md", memory.held),
     "peaks": ("memory.md", memory.peaks),

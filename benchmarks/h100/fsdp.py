@@ -52,13 +52,19 @@ def _optimizer(library: Any) -> Any:
     return library.chain(library.clip_by_global_norm(1.0), library.adamw(1e-3))
 
 
-def _by_gradtx(case: Case, mesh: Mesh, batch: Any) -> Any:
+def trainer(case: Case, mesh: Mesh) -> tuple[gradtx.DataParallel, Any]:
+    """gradtx's step, and the model's shapes."""
     shapes, loss_fn = case.build(lambda x, *names: x)
-    dp = gradtx.data_parallel(loss_fn, _optimizer(gradtx), mesh, case.microbatches, shard="params")
+    tx = _optimizer(gradtx)
+    return gradtx.data_parallel(loss_fn, tx, mesh, case.microbatches, shard="params"), shapes
+
+
+def _by_gradtx(case: Case, mesh: Mesh, batch: Any) -> Any:
+    dp, shapes = trainer(case, mesh)
     return dp.lower(jax.eval_shape(dp.init, shapes), batch)
 
 
-def _by_hand(case: Case, mesh: Mesh, batch: Any) -> Any:
+def by_hand(case: Case, mesh: Mesh, batch: Any) -> jax.stages.Traced:
     """Activations are pinned, and each weight is sharded along its second axis if that divides."""
 
     def pin(x: jax.Array, last: str | None = None) -> jax.Array:
@@ -101,7 +107,7 @@ def _by_hand(case: Case, mesh: Mesh, batch: Any) -> Any:
 
     inputs = shards, moments, NamedSharding(mesh, jax.P("data"))
     jitted = jax.jit(step, in_shardings=inputs, out_shardings=inputs[:2], donate_argnums=(0, 1))
-    return jitted.lower(params, state, batch)
+    return jitted.trace(params, state, batch)
 
 
 def mesh_of(case: Case) -> Mesh:
@@ -130,7 +136,7 @@ def cost_of(lowered: jax.stages.Lowered, case: Case) -> Cost:
 
 @functools.cache
 def cost_by_hand(case: Case) -> Cost:
-    return cost_of(_by_hand(case, mesh_of(case), batch_of(case)), case)
+    return cost_of(by_hand(case, mesh_of(case), batch_of(case)).lower(), case)
 
 
 def costs(name: str) -> tuple[Cost, Cost]:
