@@ -72,10 +72,12 @@ class Traces:
             with setting(IS_SPLIT, self._is_split):
                 found.append(traced(self._function, *types, **options))
 
-        if on_one_device:
-            jax.make_jaxpr(in_shard_map(trace, axes, (), None))()
-        else:
+        if not on_one_device:
             trace(axis_env=[(axis, 1) for axis in axes])
+        elif set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes):  # called by the loop
+            trace()
+        else:
+            jax.make_jaxpr(in_shard_map(trace, axes, (), None))()
         ((graph, self.structure),) = found
         if on_one_device or not named_axes(graph.program) & set(axes):
             return graph
