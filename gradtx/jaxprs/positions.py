@@ -112,7 +112,7 @@ def draws(node: Node, comparison: Comparison) -> Run | None:
     (key,), (result,) = node.inputs, node.outputs
     axis, rank = comparison.axes[result], len(key.shape)
     rows, row_length = math.prod(result.shape[rank : axis + 1]), math.prod(result.shape[axis + 1 :])
-    if not jax.config.jax_threefry_partitionable or max(rows, row_length) >= 2**32:
+    if not jax.threefry_partitionable.value or max(rows, row_length) >= 2**32:
         return None
     is_final = comparison.sizes.is_final
     if not is_final and rows > result.shape[axis]:  # the index would depend on the batch size
