@@ -155,12 +155,10 @@ class Split:
         pairs = itertools.chain(own, others)
         return {key: _as_traced(array, key[0]) for key, array in pairs if array is not None}
 
-    def runs_layers(self, chosen: Sequence[int]) -> bool:
+    def runs_model(self, chosen: Sequence[int]) -> bool:
         """Whether these crossings take a pass through the model."""
         steps = self._loop(tuple(chosen)).steps
-        return any(
-            isinstance(node, Marked) or self.zones.is_layer(node) for node in filter(None, steps)
-        )
+        return any(not self.zones.trained.isdisjoint(node.outputs) for node in filter(None, steps))
 
     def whole_arrays(self) -> Iterator[tuple[str, int]]:
         """The line and the bytes of each array outside the loop that grows with the batch."""

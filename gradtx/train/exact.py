@@ -109,7 +109,7 @@ def exact(
         batches=jax.tree.map(job.microbatches_of, batch),
         direct=direct,
         loss_scale=scale,
-        report=Report(1 + split.runs_layers(first), tuple(largest.items())),
+        report=Report(1 + split.runs_model(first), tuple(largest.items())),
     )
 
 
