@@ -109,6 +109,11 @@ class Split:
         wanted = [(x, None) for x in (*(x for x, _ in self._shared), *(x.value for x in self.rows))]
         self._data = Stage(self.graph.body, wanted, lambda key: whole_step(key[0]))
 
+    def total_types(self) -> list[jax.ShapeDtypeStruct]:
+        """The shapes and dtypes of the joined crossings."""
+        values = (each.value for each in self.crossings)
+        return [jax.ShapeDtypeStruct(x.stacked_shape, x.aval.dtype) for x in values]
+
     def prepare(self, inputs: Sequence[Any]) -> Prepared:
         """What the loop needs of the data. The rows are not yet cut into microbatches."""
         arrays = _in_ambient_mesh(self._data(self._given(inputs), bind))

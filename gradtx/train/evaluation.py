@@ -251,8 +251,7 @@ class _Tail:
         return self.split.finish(self.split.tail, arrays, totals, constants=numbers)
 
     def text(self, arrays: list[Any]) -> Hashable:
-        values = [each.value for each in self.split.crossings]
-        totals = [jax.ShapeDtypeStruct(x.stacked_shape, x.aval.dtype) for x in values]
+        totals = self.split.total_types()
         graph, _ = traced(functools.partial(self, counts=[1] * len(self.counts)), arrays, totals)
         constants = (x.constant for x in graph.values if isinstance(x.constant, np.ndarray))
         return str(graph.program), *(x.tobytes() for x in constants)

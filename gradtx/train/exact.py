@@ -88,7 +88,7 @@ def exact(
         job.apply = guarding_division({value.node for value in path if value.node}, is_empty)
     everything = range(len(split.crossings))
     if split.has_pure_loss:
-        graph, _ = traced(functools.partial(job.cotangents, scale), job.types())
+        graph, _ = traced(functools.partial(job.cotangents, scale), split.total_types())
         first = used_inputs(graph)
         known = job.forward(first)
         cotangents = run_graph(graph, [known.get(index) for index in everything])
@@ -123,6 +123,8 @@ class _Job:
         self.axes = loop.objective.mapped_axes
         self.apply: Apply = bind
         self._sizes = split.zones.comparison.sizes
+        # The loss's terms come first among the outputs, and the model state follows them.
+        self._terms = loss_values(traces, split.graph)
         # Under `pmap` or `shard_map`, the compiler drops the gathers that nothing reads.
         own = jax.tree.leaves(batch)
         whole = [gathered(leaf, self.axes, 0) if self.axes else leaf for leaf in own]
@@ -138,10 +140,6 @@ class _Job:
 
     def microbatches_of(self, leaf: Any) -> jax.Array:
         return Join("rows", 0, self._sizes.run).spread(leaf, self._loop.count)
-
-    def types(self) -> list[Any]:
-        values = (each.value for each in self._split.crossings)
-        return [jax.ShapeDtypeStruct(x.stacked_shape, x.aval.dtype) for x in values]
 
     def joined(self, index: int, parts: jax.Array) -> jax.Array:
         return self._split.crossings[index].join.joined(parts, self.axes)
@@ -159,9 +157,8 @@ class _Job:
 
     def _with_carried(self, state: PyTree, carried: Sequence[Any]) -> PyTree:
         leaves, structure = jax.tree.flatten(state)
-        start = len(loss_values(self._traces, self._split.graph))
         for position, leaf in zip(self._split.carried, carried, strict=True):
-            leaves[position - start] = leaf
+            leaves[position - len(self._terms)] = leaf
         return jax.tree.unflatten(structure, leaves)
 
     def forward(self, chosen: Sequence[int]) -> dict[int, jax.Array]:
@@ -192,7 +189,7 @@ class _Job:
         self, stage: Any, scale: Any, totals: list[Any], weights: Sequence[int], live: Sequence[int]
     ) -> tuple[list[Any], dict[int, Any], list[Any]]:
         split, trained = self._split, self._traces.trained
-        count = len(loss_values(self._traces, split.graph))
+        count = len(self._terms)
 
         def loss(varied: dict[int, Any], chosen: dict[int, Any]) -> tuple[jax.Array, list[Any]]:
             arrays = dict(enumerate(self._arrays)) | {trained[n]: x for n, x in varied.items()}
@@ -212,7 +209,7 @@ class _Job:
         """The loss's results, from the tail's outputs and the state that the loop carried."""
         split, remaining = self._split, iter(outputs)
         state = jax.tree.leaves(sums.parts.model_state)
-        start = len(loss_values(self._traces, split.graph))
+        start = len(self._terms)
         leaves = [
             state[position - start][0] if position in split.carried else next(remaining)
             for position in range(len(split.graph.outputs))
@@ -227,7 +224,7 @@ class _Job:
         axis, place = self._split.zones.comparison.axes.get(value), self._split.zones[value]
         if axis is None:
             # The devices' tails differ only if the caller gave each its own key.
-            is_loss = value in loss_values(self._traces, self._split.graph)
+            is_loss = value in self._terms
             return Join("mean" if is_loss else "first").joined(whole[None], self.axes)
         if value in rows and place.width and value.shape[axis] == self._sizes.whole * place.width:
             return Join("rows", axis, int(place.width * self._sizes.run)).joined(rows[value])

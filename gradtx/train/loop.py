@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_trainable, wide_dtype, widen
+from gradtx.base.dtypes import is_trainable, typed_like, wide_dtype, widen
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.tracing import in_shard_map, with_gathers
 from gradtx.train.trained import overwritten_leaves, trained_leaves, with_trained_leaves
 from gradtx.tree.norms import norm_of_leaves
-from gradtx.tree.shards import MeshAxes, as_varying, spec_of, varying_axes
+from gradtx.tree.shards import MeshAxes, spec_of, varying_axes, varying_like
 
 type Grads = list[jax.Array]
 
@@ -116,7 +116,8 @@ class Loop:
                 _, result = run(weights)
                 return (None, result.model_state), (result._replace(model_state=None), None, None)
             live, back, result = jax.vjp(run, weights, has_aux=True)
-            (grads,) = back([_typed_like(x, y) for x, y in zip(cotangents, live, strict=True)])
+            pairs = zip(typed_like(live, cotangents), live, strict=True)
+            (grads,) = back([varying_like(x, jax.typeof(y)) for x, y in pairs])
             new_values = [widen(grads[index]) for index in overwritten]
             grads = [widen(grad) for grad in self._placed(grads)]
             grads = [jnp.zeros_like(g) if i in overwritten else g for i, g in enumerate(grads)]
@@ -148,10 +149,6 @@ class Loop:
         if self.by_device or self.objective.shards is None:
             return grads
         return jax.lax.with_sharding_constraint(grads, list(map(spec_of, self.objective.shards)))
-
-
-def _typed_like(cotangent: jax.Array, result: jax.Array) -> jax.Array:
-    return as_varying(cotangent.astype(result.dtype), tuple(varying_axes(result)))
 
 
 def _reduced(grads: Grads, axes: MeshAxes, scattered: dict[int, int]) -> Grads:
