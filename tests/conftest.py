@@ -52,3 +52,12 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+@pytest.fixture
+def accelerator_branches(monkeypatch):
+    """Run the code that gradtx has for GPUs and TPUs, in place of that for CPUs."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *, cpu, default: default())
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

@@ -1,6 +1,7 @@
 """Leaving out steps whose gradient would do lasting harm."""
 
 import dataclasses
+import functools
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -98,7 +99,8 @@ class _SkipNonfinite(Wrapper):
             norm = jax.lax.stop_gradient(jnp.where(jnp.isnan(norm), jnp.inf, norm))
             norm = jax.lax.pmax(as_varying(norm, mapped), mapped)
         good, skips = judge(state.skips, norm, self.spike_factor)
-        inner = run_if(good, self.inner, flow, scope, state.inner_state, lambda: flow.fork(grads))
+        fork = functools.partial(flow.fork, grads)
+        inner = run_if(good, self.inner, flow, scope, state.inner_state, fork, is_mostly_due=True)
         if (weight := flow.weight("skip_nonfinite")) is not None:
             inner = count_skipped(inner, jnp.where(good, 0, weight))
         return lambda: SkipState(skips, inner)

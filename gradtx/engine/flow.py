@@ -19,13 +19,16 @@ from gradtx.tree.shards import mesh_axes_of, varying_axes
 
 @dataclasses.dataclass
 class Gate:
-    """A caller's word that it will keep the old state unless `is_open`.
+    """The predicate that decides whether the step is taken or skipped.
 
-    A stage that does so itself can update a large state in place. It lists those arrays in `kept`.
+    Attributes:
+        selected: By `id`, the arrays of the new state that a stage has already chosen by `is_open`.
+            A stage that updates a large state in a loop does so, since a select after the loop
+            would keep a copy of the old state alive.
     """
 
     is_open: jax.Array
-    kept: list[jax.Array] = dataclasses.field(default_factory=list)
+    selected: dict[int, jax.Array] = dataclasses.field(default_factory=dict)
 
 
 class Flow:

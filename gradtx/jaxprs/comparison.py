@@ -132,10 +132,10 @@ class Comparison:
             int(self.part_length(value)) if a == axis else n for a, n in enumerate(value.shape)
         )
 
-    def resized(self, node: Node, ignored: Sequence[str] = ()) -> dict[str, Any] | None:
+    def resized(self, node: Node) -> dict[str, Any] | None:
         """The parameters to change for a microbatch, or None if more than lengths differ."""
         own, others, changed = node.eqn.params, self.twins[node].eqn.params, {}
-        for name in own.keys() - {*_PLACEMENTS, *ignored}:
+        for name in own.keys() - set(_PLACEMENTS):
             if _are_equal(own[name], others.get(name)):
                 continue
             lengths = list(zip(own[name], others[name], strict=True)) if name in _LENGTHS else []

@@ -77,8 +77,7 @@ def joins_of(
         return {} if zones.feeds_layer(node) else None
     found = []
     for programs, inputs, outputs in _bodies(node, twin):
-        weights = [i for i, x in enumerate(inputs) if x in zones.trained]
-        inner = _analysed(zones, node, programs, [_place(widths.get(x)) for x in inputs], weights)
+        inner = _analysed(zones, node, programs, [_place(widths.get(x)) for x in inputs], inputs)
         found.append(inner and _joins(inner, outputs, widths, ()))
     if None in found:
         return None
@@ -94,8 +93,9 @@ def joins_of(
     # The microbatches' cotangents need not be added up first if each is one example's, or if the
     # derivative is linear, as one from `custom_jvp` is. It must then only be the same at any size.
     is_additive = is_per_example or (node.name == "custom_jvp_call" and not widths)
-    is_checked = node.name in _CUSTOM and zones.is_differentiated
-    if is_checked and not _derivative_keeps_apart(zones, node, widths, joins, is_additive):
+    if node.name in _CUSTOM and not _derivative_keeps_apart(
+        zones, node, widths, joins, is_additive
+    ):
         return None
     return {x: join for x, join in joins.items() if x not in axes}
 
@@ -121,14 +121,14 @@ def _analysed(
     zones: "Zones",
     node: Node,
     programs: Sequence[Program],
-    inputs: Sequence[Place],
-    weights: Collection[int],
+    places: Sequence[Place],
+    outer: Sequence[Value],
 ) -> "Zones | None":
     whole, sample = map(Graph, programs)
     comparison = Comparison(whole, sample, zones.comparison.sizes)
     if not comparison.is_identical:
         return None
-    return zones.of_body(node, comparison, inputs, [whole.inputs[i] for i in weights])
+    return zones.of_body(node, comparison, places, outer)
 
 
 def _joins(
@@ -172,7 +172,8 @@ def _derivative_keeps_apart(
     is_additive: bool,
 ) -> bool:
     """Whether each example's cotangent depends on no other's, and a weight's is a plain sum."""
-    inputs = [i for i, x in enumerate(node.inputs) if x in zones.trained and is_trainable(x.aval)]
+    varied = zones.differentiated
+    inputs = [i for i, x in enumerate(node.inputs) if x in varied and is_trainable(x.aval)]
     outputs = [i for i, x in enumerate(node.outputs) if x in joins and is_trainable(x.aval)]
     if not inputs or not outputs:
         return True

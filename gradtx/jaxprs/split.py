@@ -86,7 +86,7 @@ class Split:
         self.zones, self.carried, self._is_at_hand = zones, carried, is_batch_at_hand
         self.graph, self._comparison = zones.graph, zones.comparison
         self._at_part_size = at_part_size
-        self._differentiated = self.graph.gradient_path(losses, zones.weights)
+        self._differentiated = self.graph.gradient_path(losses, zones.varied)
         outputs = [(x, None) for i, x in enumerate(self.graph.outputs) if i not in carried]
         effects = filter(None, map(whole_step, self.graph.effects))
         self.tail = Stage(self.graph.body, outputs, self._in_tail, effects)
@@ -191,6 +191,8 @@ class Split:
             deed = "is under per_example, and gives a result with no entry for each example"
         elif not all(each in self._comparison.twins for each in (*node.blocks, node)):
             deed = "traces to other operations at another batch size, as a loop over examples does"
+        elif node in self.zones.local and opaque.is_opaque(node):
+            deed = "gives a result that is no plain sum over the examples (divide it outside)"
         elif node in self.zones.local:
             deed = "takes a statistic over the batch and gives it back to each example"
         else:

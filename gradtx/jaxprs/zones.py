@@ -13,7 +13,7 @@ default, where an operation costs the memory of the whole batch and cannot be wr
 
 import enum
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -57,8 +57,8 @@ class Zones:
     """The zone of every array, and how the loop runs the nodes that it may run.
 
     Attributes:
-        weights: The inputs that are trained.
-        trained: The arrays that depend on one.
+        trained: The arrays that depend on a weight.
+        differentiated: Those that depend on one of the arrays `varied`.
         batched: Those that depend on the batch.
         local: The nodes that work on a microbatch's rows.
         unchanged: The nodes that are the same at any batch size.
@@ -73,16 +73,22 @@ class Zones:
         weights: Sequence[Value],
         knowledge: Knowledge = Knowledge.BATCH,
         *,
-        is_differentiated: bool = True,
+        varied: Iterable[Value] | None = None,
         feeds_layer: bool = False,
         statistics: Collection[Node] = (),
     ) -> None:
-        """`statistics` are reductions that are meant for each microbatch, as BatchNorm's are."""
+        """Place every array of a graph.
+
+        A gradient may be taken for the arrays `varied`, which are by default the weights.
+        `statistics` are reductions that are meant for each microbatch, as BatchNorm's are.
+        """
         self.comparison, self.knowledge, self.statistics = comparison, knowledge, statistics
-        self.is_differentiated, self._feeds_layer = is_differentiated, feeds_layer
+        self._feeds_layer = feeds_layer
         self.graph, self._axes = comparison.graph, comparison.axes
         self._places = dict(zip(self.graph.inputs, inputs, strict=True))
-        self.weights, self.trained = weights, self.graph.descendants(weights)
+        self.trained = self.graph.descendants(weights)
+        self.varied = list(weights if varied is None else varied)
+        self.differentiated = self.graph.descendants(self.varied)
         self.batched = self.graph.descendants(x for x in self.graph.inputs if x in self._axes)
         self.local: dict[Node, Local] = {}
         self.unchanged: set[Node] = set()
@@ -102,14 +108,16 @@ class Zones:
         return self._places[value]
 
     def of_body(
-        self, node: Node, comparison: Comparison, inputs: Sequence[Place], weights: list[Value]
+        self, node: Node, comparison: Comparison, places: Sequence[Place], outer: Sequence[Value]
     ) -> "Zones":
+        """The zones inside a node. The first inputs of its body stand for the arrays `outer`."""
+        pairs = list(zip(comparison.graph.inputs, outer, strict=False))
         return Zones(
             comparison,
-            inputs,
-            weights,
+            places,
+            [own for own, x in pairs if x in self.trained],
             Knowledge.NOTHING,
-            is_differentiated=self.is_differentiated,
+            varied=[own for own, x in pairs if x in self.differentiated],
             feeds_layer=opaque.has_kernel(node) and self.feeds_layer(node),
         )
 

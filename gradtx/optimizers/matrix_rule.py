@@ -172,7 +172,7 @@ class PerMatrix(Stage):
             flow.put(index, result.operands[0].array)
             new |= zip(places[index], result.states, strict=True)
         if flow.gate is not None:
-            flow.gate.kept += jax.tree.leaves(list(new.values()))
+            flow.gate.selected |= {id(x): x for x in jax.tree.leaves(list(new.values()))}
         fields = {f: old[f].replace({k: each[f].array for k, each in new.items()}) for f in old}
         own = own._replace(**fields) if fields else own
         return lambda: BesideState(own, {k: f() for k, f in pending.items()}) if pending else own

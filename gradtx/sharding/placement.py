@@ -69,6 +69,10 @@ class Placement:
     data_axes: MeshAxes
     avoids_short: bool
 
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, jax.P())
+
     def split(self, keys: Keys) -> Split:
         """How a parameter is split, on the data axes too."""
         return self._divided(self.params.get(keys).shape, self.splits[keys], self.axes[keys])

@@ -4,14 +4,15 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from gradtx.base import AnyTransform, PyTree, checks
-from gradtx.base.dtypes import widen_tree
+from gradtx.base import AnyTransform, PyTree, Transform, checks
+from gradtx.base.dtypes import is_trainable, widen_tree
 from gradtx.combinators.bad_steps import SpikeFactor
 from gradtx.combinators.chain import chain
 from gradtx.data import batch_size_of, check_divides
@@ -37,8 +38,7 @@ from gradtx.train.monitor import Monitor
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.parameters import refuse_donated
 from gradtx.train.plan import Plan, plan_of
-from gradtx.train.program import Program
-from gradtx.train.state import TrainState
+from gradtx.train.state import TrainState, first_state
 from gradtx.train.step import Training
 from gradtx.tree import Axes, FlatTree
 from gradtx.tree.axis_spec import collecting_declarations
@@ -55,18 +55,28 @@ class DataParallel:
         mesh: The devices that the step runs on.
     """
 
-    def __init__(self, training: Training, mesh: Mesh, shard: str, max_skips: int) -> None:
-        self.mesh = mesh
-        self._training, self._axes, self._shard = training, training.objective.axes, shard
-        on_cpus = mesh.size > 1 and training.on_cpu
-        self._monitor = Monitor(max_skips if training.skip_nonfinite else None, on_cpus)
-        self._feeder = Feeder("data_parallel", mesh, self._axes)
-        self._programs: dict[Hashable, list[Program]] = {}
+    def __init__(
+        self,
+        objective: Objective,
+        tx: Transform,
+        mesh: Mesh,
+        *,
+        shard: str,
+        max_skips: int | None,
+        **settings: Any,
+    ) -> None:
+        self.mesh, self._objective, self._tx, self._shard = mesh, objective, tx, shard
+        self._first_state = functools.partial(first_state, tx, settings["loss_scaling"])
+        self._new_training = functools.partial(Training, tx=tx, **settings)
+        on_cpus = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+        self._monitor = Monitor(max_skips, on_cpus)
+        self._feeder = Feeder("data_parallel", mesh, objective.axes)
+        self._trainings: dict[Hashable, list[Training]] = {}
         # The arrays of the state that the last step returned, which need no second look.
-        self._latest: tuple[Program | None, list[Any]] = None, []
+        self._latest: tuple[Training | None, list[Any]] = None, []
         # Only a few, since a function that is written inline is a new one on every call.
         self._evaluation = functools.lru_cache(4)(
-            lambda program, *given: Evaluation(program.training.objective, *given)
+            lambda training, *given: Evaluation(training.objective, *given)
         )
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
@@ -88,26 +98,24 @@ class DataParallel:
         if make is not None:
             params = jax.eval_shape(with_auto_axes(make, self.mesh.abstract_mesh, jax.P()))
         given = checked_model(params, model_state, key)
-        first_state, leaves = self._training.first_state, jax.tree.leaves(given)
-        shapes = jax.eval_shape(first_state, *jax.tree.map(shape_of, given))
+        leaves = jax.tree.leaves(given)
+        shapes = jax.eval_shape(self._first_state, *jax.tree.map(shape_of, given))
         refuse_loss_scaling(shapes.opt_state)
-        program = self._program(shapes, given[0])
+        training = self._training(shapes, given[0])
+        shardings = training.shardings
         if make is None and any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
-            return jax.tree.map(shape_of, shapes, program.shardings)
-        shardings = program.shardings
+            return jax.tree.map(shape_of, shapes, shardings)
         model = jax.tree.map(put, given[1:], (shardings.model_state, shardings.key))
         arrays = None if make else jax.tree.map(put, given[0], shardings.params)
-
-        def build(arrays: PyTree, model: PyTree) -> TrainState:
-            with program.telling_splits():
-                return first_state(make() if make else arrays, *model)
-
-        if checks.is_traced(*leaves) and set(self.mesh.auto_axes) - set(self._axes):
+        build = training.on_mesh(
+            lambda arrays, model: self._first_state(make() if make else arrays, *model), shardings
+        )
+        is_traced = checks.is_traced(*leaves)
+        if is_traced and set(self.mesh.auto_axes) - set(self._objective.axes):
             # A tracer does not show its split over an Auto model axis. The first step will see it.
             shardings = shardings._replace(params=None, master=None)
-        with self._on_mesh(leaves):
-            run = with_auto_axes(build, self.mesh.abstract_mesh, program.specs)
-            state = jax.jit(run, out_shardings=shardings)(arrays, model)
+        with contextlib.nullcontext() if is_traced else jax.set_mesh(self.mesh):
+            state = jax.jit(build, out_shardings=shardings)(arrays, model)
         refuse_first_rate(state.opt_state)
         return state
 
@@ -143,30 +151,30 @@ class DataParallel:
         """
         structure: Any
         leaves, structure = jax.tree.flatten(state)
-        program, latest = self._latest
+        training, latest = self._latest
         is_latest = (
-            program is not None
-            and structure == program.structure
+            training is not None
+            and structure == training.structure
             and all(ref() is leaf for ref, leaf in zip(latest, leaves, strict=True))
             and not leaves[0].is_deleted()
         )
         others = jax.tree.leaves((batch, loss_args, tx_args))
         is_traced = checks.is_traced(*others, *(() if is_latest else leaves))
         with contextlib.nullcontext() if is_traced else jax.set_mesh(self.mesh):
-            batch = self._feeder.batch(batch, self._training.objective.microbatches)
-            if program is None or not is_latest:
-                program = self._program_of(state)
-                leaves = donatable(leaves, program.flat_shardings)
+            batch = self._feeder.batch(batch, self._objective.microbatches)
+            if training is None or not is_latest:
+                training = self._training_of(state)
+                leaves = donatable(leaves, jax.tree.leaves(training.shardings))
             keywords = checked_keywords(loss_args, tx_args, self.mesh, leaves)
             if is_traced:
-                leaves, metrics, _ = program.step(leaves, batch, *keywords, np.False_)
+                leaves, metrics, _ = training.jitted(leaves, batch, *keywords, np.False_)
                 return jax.tree.unflatten(structure, leaves), metrics
             self._monitor.before_step(state)
             if (has_failed := self._monitor.has_failed) is None:
-                has_failed = put(np.False_, program.whole)
-            leaves, metrics, has_failed = program.step(leaves, batch, *keywords, has_failed)
+                has_failed = put(np.False_, training.placement.replicated)
+            leaves, metrics, has_failed = training.jitted(leaves, batch, *keywords, has_failed)
         self._monitor.after_step(has_failed)
-        self._latest = program, list(map(weakref.ref, leaves))
+        self._latest = training, list(map(weakref.ref, leaves))
         return jax.tree.unflatten(structure, leaves), metrics
 
     def lower(
@@ -182,27 +190,32 @@ class DataParallel:
         Only shapes are used, so `jax.eval_shape(dp.init, shapes)` will do for the state, and
         nothing is allocated. `batch` has the size of the global batch.
         """
-        program, (state, *rest) = self._described(state, batch, loss_args, tx_args)
-        return program.step.lower(jax.tree.leaves(state), *rest, shape_of(np.False_, program.whole))
+        training, (state, *rest) = self._described(state, batch, loss_args, tx_args)
+        has_failed = shape_of(np.False_, training.placement.replicated)
+        with jax.set_mesh(self.mesh):
+            return training.jitted.lower(jax.tree.leaves(state), *rest, has_failed)
 
     def _described(
         self, state: TrainState, batch: PyTree, loss_args: Keywords, tx_args: Keywords
-    ) -> tuple[Program, tuple[Any, ...]]:
-        """A step's program, and the shapes and shardings of its arguments."""
-        program, size = self._program_of(state), batch_size_of("data_parallel", batch)
+    ) -> tuple[Training, tuple[Any, ...]]:
+        """The step, and the shapes and shardings of its arguments."""
+        training, size = self._training_of(state), batch_size_of("data_parallel", batch)
         check_divides(
             "data_parallel",
             size,
-            self._training.objective.devices,
-            self._training.objective.microbatches,
+            self._objective.devices,
+            self._objective.microbatches,
         )
 
         def described(leaf: Any) -> jax.ShapeDtypeStruct:
             own = getattr(leaf, "sharding", None)
-            return shape_of(leaf, own if getattr(own, "mesh", None) == self.mesh else program.whole)
+            return shape_of(
+                leaf,
+                own if getattr(own, "mesh", None) == self.mesh else training.placement.replicated,
+            )
 
-        return program, (
-            jax.tree.map(shape_of, state, program.shardings),
+        return training, (
+            jax.tree.map(shape_of, state, training.shardings),
             jax.tree.map(lambda leaf: shape_of(leaf, self._feeder.sharding), batch),
             *jax.tree.map(described, (dict(loss_args or {}), dict(tx_args or {}))),
         )
@@ -230,8 +243,8 @@ class DataParallel:
         params = jax.tree.map(lambda x: shape_of(x, getattr(x, "sharding", None)), params)
         state = self.init(params, model_state=model_state, key=key)
         lowered = self.lower(state, batch, loss_args=loss_args, tx_args=tx_args)
-        program, arguments = self._described(state, batch, loss_args, tx_args)
-        return plan_of(lowered.compile(), state, self.mesh, *program.costs(*arguments))
+        training, arguments = self._described(state, batch, loss_args, tx_args)
+        return plan_of(training, lowered.compile(), *arguments)
 
     def evaluate(
         self,
@@ -268,20 +281,17 @@ class DataParallel:
                 "mode. Pass one with dropout off and stored batch statistics. If it needs a "
                 "random key, pass that in loss_args."
             )
-        program = self._program_of(state)
-        shardings = program.shardings.params, program.shardings.model_state
+        training = self._training_of(state)
+        shardings = training.shardings.params, training.shardings.model_state
         params = state.params if params is None else in_place_of(state.params, params)
         model = jax.tree.map(put, (params, state.model_state), shardings)
         keywords, _ = checked_keywords(loss_args, None, self.mesh, [])
         inputs = Inputs(model[0], model[1], loss_args=keywords)
-        return self._evaluation(program, eval_fn, per_batch)(
+        return self._evaluation(training, eval_fn, per_batch)(
             inputs, self._feeder.whole_batches(batches)
         )
 
-    def _on_mesh(self, leaves: list[Any]) -> Any:
-        return contextlib.nullcontext() if checks.is_traced(*leaves) else jax.set_mesh(self.mesh)
-
-    def _program_of(self, state: TrainState) -> Program:
+    def _training_of(self, state: TrainState) -> Training:
         if not isinstance(state, TrainState):
             raise TypeError(
                 f"data_parallel: expected the state that init returned, not a "
@@ -289,30 +299,45 @@ class DataParallel:
             )
         for leaf in jax.tree.leaves(state):
             refuse_donated("data_parallel", leaf)
-        return self._program(jax.tree.map(shape_of, state), state.params, is_new=False)
+        return self._training(jax.tree.map(shape_of, state), state.params, is_new=False)
 
-    def _program(self, shapes: TrainState, params: PyTree, *, is_new: bool = True) -> Program:
-        """The program for a state of these shapes, whose parameters are placed like `params`."""
+    def _training(self, shapes: TrainState, params: PyTree, *, is_new: bool = True) -> Training:
+        """The step for a state of these shapes, whose parameters are placed like `params`."""
         outline = jax.tree.structure(shapes), tuple(leaf.shape for leaf in jax.tree.leaves(shapes))
         known, splits = (
-            self._programs.setdefault(outline, []),
+            self._trainings.setdefault(outline, []),
             given_splits(FlatTree(params), self.mesh),
         )
-        for program in reversed(known):
+        for training in reversed(known):
             # Within a run, a leaf that has lost its placement gets it back.
-            pairs = zip(splits.values(), program.training.objective.splits, strict=True)
+            pairs = zip(splits.values(), training.objective.splits, strict=True)
             is_run = not is_new and all(not any(split) or split == own for split, own in pairs)
-            if is_run or splits == program.placement.splits:
-                return program
+            if is_run or splits == training.placement.splits:
+                return training
         with collecting_declarations() as declared:
-            jax.eval_shape(lambda params: self._training.tx.init(widen_tree(params)), shapes.params)
+            jax.eval_shape(lambda params: self._tx.init(widen_tree(params)), shapes.params)
         tree = FlatTree(shapes.params)
         said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
         axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
-        over = () if self._shard == "none" else self._axes
+        over = () if self._shard == "none" else self._objective.axes
         placement = Placement(self.mesh, tree, splits, axes, over, self._shard == "params")
-        known.append(Program(self._training, shapes, placement, self._shard))
+        known.append(self._placed(shapes, placement))
         return known[-1]
+
+    def _placed(self, shapes: TrainState, placement: Placement) -> Training:
+        stored = placement if self._shard == "params" else replace(placement, data_axes=())
+        shardings = jax.tree.map(lambda _: placement.replicated, shapes)._replace(
+            params=stored.of_params(shapes.params),
+            opt_state=placement.of_state(shapes.opt_state),
+            master=placement.of_params(shapes.master),
+        )
+        params = placement.params.arrays()
+        objective = replace(
+            self._objective,
+            splits=[stored.split(keys) for keys in params],
+            shards=[placement.split(keys) for keys, leaf in params.items() if is_trainable(leaf)],
+        )
+        return self._new_training(objective=objective, placement=placement, shardings=shardings)
 
 
 @checks.checked
@@ -401,15 +426,16 @@ def data_parallel(
         explicit_sharding=explicit_sharding,
         mesh=mesh.abstract_mesh,
         axes=axes,
+        measures_noise=noise_scale,
     )
-    training = Training(
-        objective=objective,
-        tx=as_transform(stage),
+    return DataParallel(
+        objective,
+        as_transform(stage),
+        mesh,
+        shard=shard,
+        max_skips=max_skips if skip_nonfinite else None,
         skip_nonfinite=skip_nonfinite,
         spike_factor=spike_factor,
         loss_scaling=loss_scaling,
-        noise_scale=noise_scale,
         sam_radius=sam_radius,
-        on_cpu=mesh.devices.flat[0].platform == "cpu",
     )
-    return DataParallel(training, mesh, shard, max_skips)

@@ -57,7 +57,7 @@ class _Length:
         sample = self.sample if whole != self.sample else 2 * self.sample
         large, small = (self.traces.at_other_size(size, False) for size in (whole, sample))
         comparison = Comparison(large, small, Sizes(whole, sample, part, part, is_final=False))
-        zones = self.traces.zones(comparison, Knowledge.POSITION, is_differentiated=False)
+        zones = self.traces.zones(comparison, Knowledge.POSITION, varied=())
         split = Split(zones, functools.partial(self.traces.at_other_size, part, False))
         values = [each.value for each in split.crossings]
         named = values if whole == self.sample else [comparison.values[x] for x in values]

@@ -18,15 +18,13 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_trainable
-from gradtx.jaxprs.graph import Node, ancestors
+from gradtx.base.dtypes import is_key
+from gradtx.jaxprs.batch_norm import batch_statistics, running_averages
 from gradtx.jaxprs.interpreter import Apply, bind, run_graph, traced
 from gradtx.jaxprs.joins import Join
-from gradtx.jaxprs.places import Zone
-from gradtx.jaxprs.rules import JOINS
 from gradtx.jaxprs.searches import used_inputs
 from gradtx.jaxprs.split import Prepared, Split, Unsplittable
-from gradtx.jaxprs.zones import Knowledge, Zones
+from gradtx.jaxprs.zones import Knowledge
 from gradtx.train.accumulated import Accumulated, Report, gradient_path, loss_values, needed_scale
 from gradtx.train.loop import Loop, Part, Sums
 from gradtx.train.objective import Inputs, Results, total
@@ -45,35 +43,27 @@ def split_loss(traces: Traces, loop: Loop, size: int) -> Split:
     zones, graph = traces.zones(comparison, Knowledge.BATCH), comparison.graph
     positions = jax.tree.leaves(traces.structure.unflatten(range(len(graph.outputs))).model_state)
     carried: list[int] = []
-    if statistics := _batch_norm_statistics(zones, positions):
+    if statistics := batch_statistics(zones, positions):
         comparison = traces.compared(size, part, 1, loop.by_device)
         zones = traces.zones(comparison, Knowledge.BATCH, statistics=statistics)
-        in_loop = (Zone.SHARED, Zone.EXAMPLES)
-        carried = [i for i in positions if zones[graph.outputs[i]].zone in in_loop]
-    return Split(
+        state = dict(zip(positions, traces.state_inputs(graph), strict=True))
+        carried = running_averages(zones, state, loss_values(traces, graph))
+    split = Split(
         zones,
         functools.partial(traces.at_other_size, part, loop.by_device),
         losses=loss_values(traces, graph),
         carried=carried,
         is_batch_at_hand=not objective.mapped_axes,
     )
-
-
-def _batch_norm_statistics(zones: Zones, state: Sequence[int]) -> set[Node]:
-    """The sums over the batch that go both into the model state and back to the examples.
-
-    If any of them feeds a layer, they are BatchNorm's, and each microbatch takes its own.
-    """
-    graph, axes = zones.graph, zones.comparison.axes
-    stored = ancestors(graph.outputs[i] for i in state if is_trainable(graph.outputs[i].aval))
-    fed_back = ancestors(axes) if stored else set()
-    found = {
-        node
-        for node in graph.nodes
-        if node.name in JOINS and node.inputs[0] in axes and node.outputs[0] not in axes
-        if node.outputs[0] in stored and node.outputs[0] in fed_back
-    }
-    return found if any(map(zones.feeds_layer, found)) else set()
+    for value in split.loss.constants:
+        own = value.aval.manual_axis_type.varying & set(objective.mapped_axes)
+        if own and isinstance(value.constant, jax.core.Tracer) and not is_key(value.aval):
+            raise Unsplittable(
+                f"the loss closes over a {value.aval.str_short(short_dtypes=True)} that differs "
+                "between the devices, and uses it after it has summed over the batch. Compute it "
+                "inside the loss, from the batch"
+            )
+    return split
 
 
 def exact(
@@ -100,7 +90,7 @@ def exact(
         known = job.forward(first)
         outputs, direct, cotangents = job.finish(scale, list(known.values()), split.live)
         sums, _ = job.backward(cotangents, known)
-    if loop.objective.noise_leaves is not None and direct and not split.live:
+    if loop.objective.measures_noise and direct and not split.live:
         raise Unsplittable("no example has a gradient of its own, so there is no noise to measure")
     largest = dict(sorted(split.whole_arrays(), key=lambda item: item[1]))
     return Accumulated(
@@ -183,6 +173,7 @@ class _Job:
         split, trained = self._split, self._traces.trained
         read = {value for value, _ in (split.loss if split.has_pure_loss else split.tail).imports}
         weights = [n for n, index in enumerate(trained) if split.graph.inputs[index] in read]
+        weights = [n for n in weights if n not in self._loop.objective.frozen]
         return self._pulled_back(split.tail, scale, totals, weights, live)
 
     def _pulled_back(

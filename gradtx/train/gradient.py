@@ -98,7 +98,7 @@ def gradient(
         grads = [grad + direct[i] if i in direct else grad for i, grad in enumerate(grads)]
     squares = None
     divisor = found.factor * (1 if found.loss_scale is None else found.loss_scale)
-    if objective.noise_leaves is not None:
+    if objective.measures_noise:
         squares = _squares(objective, inputs, found, grads, direct, divisor)
     if found.factor > 1 or found.loss_scale is not None:
         grads = [grad / jnp.asarray(divisor, grad.dtype) for grad in grads]
@@ -130,7 +130,7 @@ def _accumulate(
     traces = Traces(objective, objective, inputs, batch, is_split=is_split)
     if objective.mapped_axes and not is_averaged:
         is_averaged = _has_collectives(objective, traces, size // loop.parts)
-    elif not is_averaged and (objective.microbatches > 1 or objective.noise_leaves is not None):
+    elif not is_averaged and (objective.microbatches > 1 or objective.measures_noise):
         try:
             traces.at(size, False)
         except Exception as error:
@@ -141,7 +141,7 @@ def _accumulate(
         # Inside `shard_map` a model may trace differently. It then runs on global arrays.
         with contextlib.suppress(Unsplittable):
             split, loop = split_loss(traces, own := Loop(objective, by_device=True), size), own
-    if objective.noise_leaves is not None and loop.parts < 2:
+    if objective.measures_noise and loop.parts < 2:
         raise ValueError(
             f"{objective.caller}: the noise is measured between the parts of a batch, and there "
             "is only one. Pass microbatches=2 or more. Devices count as parts too, unless "
@@ -155,7 +155,7 @@ def _accumulate(
 
 def _gains_by_device(objective: Objective, traces: Traces, inputs: Inputs, size: int) -> bool:
     """Whether each device should run its own microbatches, to spare reductions or for the noise."""
-    if objective.mesh is None or (objective.microbatches == 1 and objective.noise_leaves is None):
+    if objective.mesh is None or (objective.microbatches == 1 and not objective.measures_noise):
         return False
     needs_all = objective.span_devices or objective.is_fsdp or objective.explicit_sharding
     if needs_all or objective.devices == 1 or trained_leaves(inputs.model_state):
@@ -166,7 +166,8 @@ def _gains_by_device(objective: Objective, traces: Traces, inputs: Inputs, size:
 
 def _has_collectives(objective: Objective, traces: Traces, size: int) -> bool:
     """Whether a mapped loss talks to the other devices, and so is written for one device's part."""
-    for node in traces.at(size, False).nodes:
+    at = traces.at if objective.microbatches == 1 else traces.at_other_size
+    for node in at(size, False).nodes:
         if node.name != "axis_index" and named_axes(node.eqn) & set(objective.axes):
             if objective.microbatches == 1:
                 return True

@@ -108,7 +108,11 @@ class Loop:
             (totals, state), (row, cotangents, is_empty) = carry, own
 
             def run(weights: Grads) -> tuple[list[Any], Part]:
-                params = with_trained_leaves(inputs.params, weights)
+                frozen = self.objective.frozen
+                own = [
+                    jax.lax.stop_gradient(x) if i in frozen else x for i, x in enumerate(weights)
+                ]
+                params = with_trained_leaves(inputs.params, own)
                 result = part(inputs._replace(params=params, model_state=state), (shared, row))
                 return result.live, result
 
@@ -163,8 +167,9 @@ def _reduced(grads: Grads, axes: MeshAxes, scattered: dict[int, int]) -> Grads:
 
 def noise_norm(objective: Objective, grads: Grads, weights: Sequence[jax.Array]) -> Any:
     """The norm of the measured gradients, also where `shard_map` has split the parameters."""
-    if (chosen := objective.noise_leaves) is None:
+    if not objective.measures_noise:
         return None
+    chosen = [index for index in range(len(weights)) if index not in objective.frozen]
     split = [varying_axes(weights[index]) - set(objective.axes) for index in chosen]
     model_axes = [tuple(sorted(axes, key=str)) for axes in split]
     return norm_of_leaves([grads[index] for index in chosen], model_axes, may_overflow=True)

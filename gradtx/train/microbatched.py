@@ -73,7 +73,10 @@ def _exact(call: Callable[..., PyTree], weights: list[Any], batch: PyTree, least
         objective, functools.partial(objective.call, call), Inputs(weights), batch, is_split=True
     )
     traces.at(size, False)  # so that an error in the function is raised as it is
-    zones = traces.zones(traces.compared(size, size // count, 1), Knowledge.BATCH)
+    comparison = traces.compared(size, size // count, 1)
+    # The caller may differentiate by the batch too, or by any array that `fn` closes over.
+    given = [x for x in comparison.graph.values if isinstance(x.constant, jax.core.Tracer)]
+    zones = traces.zones(comparison, Knowledge.BATCH, varied=comparison.graph.inputs + given)
     losses = zones.graph.outputs
     split = Split(zones, functools.partial(traces.at_other_size, size // count), losses=losses)
     arrays = jax.tree.leaves((weights, batch))

@@ -67,7 +67,7 @@ class Objective:
         axes: The axes along which the examples lie. With no mesh, the caller is mapped over them.
         splits: How each leaf of the parameters is stored, on a mesh.
         shards: How each trained leaf's gradient is to be split, or None to leave that open.
-        noise_leaves: The positions, among the trained leaves, of those whose noise is measured.
+        frozen: The positions, among the trained leaves, of those that need no gradient.
     """
 
     caller: str
@@ -82,7 +82,8 @@ class Objective:
     axes: MeshAxes = ()
     splits: Sequence[Split] = ()
     shards: Sequence[Split] | None = None
-    noise_leaves: tuple[int, ...] | None = None
+    frozen: frozenset[int] = frozenset()
+    measures_noise: bool = False
 
     def __call__(self, inputs: Inputs, batch: PyTree) -> Results:
         result = self.call(self.loss_fn, inputs, batch)

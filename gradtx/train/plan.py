@@ -2,14 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
+from gradtx.base import PyTree
+from gradtx.jaxprs.searches import flops
 from gradtx.sharding.programs import bytes_sent, peak_bytes
 from gradtx.train.accumulated import Report
+from gradtx.train.frozen import unfrozen_scope
 from gradtx.train.state import TrainState
+from gradtx.train.step import Training
 from gradtx.tree import FlatTree
 
 # An array is named from this share of the held memory, or of the peak, on.
@@ -95,15 +99,31 @@ def _capacity(device: Any) -> int | None:
     return getattr(device, "device_memory_bytes_limit", None)
 
 
+def _costs(
+    training: Training, state: TrainState, batch: PyTree, loss_args: Any, tx_args: Any
+) -> tuple[int, int, Report]:
+    """The flops of a step's gradients and of its optimizer on all devices, and a report."""
+    # The trial that decides on skipping would count as a second update.
+    training = dataclasses.replace(training, skip_nonfinite=False)
+    scope = unfrozen_scope(training.tx, state.params, state.opt_state, tx_args)
+    reports = []
+
+    def differentiate(state: TrainState, batch: PyTree, loss_args: Any, _: Any) -> None:
+        reports.append(training.gradient(state, scope, batch, loss_args)[0].report)
+
+    def count(function: Callable[..., Any]) -> int:
+        run = training.on_mesh(lambda *given: (function(*given), ())[1])
+        return flops(jax.make_jaxpr(run)(state, batch, loss_args, tx_args))
+
+    gradients = count(differentiate) * (1 if training.sam_radius is None else 2)
+    return gradients, count(training.step) - gradients, reports[0]
+
+
 def plan_of(
-    compiled: jax.stages.Compiled,
-    state: TrainState,
-    mesh: Mesh,
-    gradient: int,
-    optimizer: int,
-    report: Report,
+    training: Training, compiled: jax.stages.Compiled, state: TrainState, *others: PyTree
 ) -> Plan:
-    """`state` has the shapes and shardings that `compiled` takes."""
+    """The step's arguments have the shapes and shardings that `compiled` takes."""
+    mesh, (gradient, optimizer, report) = training.placement.mesh, _costs(training, state, *others)
     arrays = {"/".join(keys): leaf for keys, leaf in FlatTree(state).arrays().items()}
     sizes = {
         path: math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize

@@ -15,7 +15,7 @@ from gradtx.base.dtypes import is_trainable
 from gradtx.jaxprs.comparison import Comparison, Sizes
 from gradtx.jaxprs.equations import named_axes
 from gradtx.jaxprs.gathers import DATA, Gathering, Origin, Weight
-from gradtx.jaxprs.graph import Graph, Node
+from gradtx.jaxprs.graph import Graph, Node, Value
 from gradtx.jaxprs.interpreter import Apply, bind, run_graph, traced
 from gradtx.jaxprs.places import Place, Zone
 from gradtx.jaxprs.split import Unsplittable
@@ -92,8 +92,15 @@ class Traces:
             raise Unsplittable(
                 f"the function fails on a batch of {size} examples, with the error above. Take "
                 "sizes from the batch's shape, as in x.reshape(len(x), -1), and keep arrays with "
-                "no entry for each example out of the batch"
+                "no entry for each example out of the batch. If it reshapes examples into groups, "
+                "as GRPO does with its rewards, give each group one row of the batch, or compute "
+                "the groups' statistics before the step"
             ) from error
+
+    def state_inputs(self, graph: Graph) -> list[Value]:
+        """The inputs of a graph that are the model state's leaves."""
+        own = jax.tree.structure((self._inputs, self._batch))
+        return jax.tree.leaves(jax.tree.unflatten(own, graph.inputs)[0].model_state)
 
     def zones(self, comparison: Comparison, knowledge: Knowledge, **options: Any) -> Zones:
         shared, examples = map(len, map(jax.tree.leaves, (self._inputs, self._batch)))

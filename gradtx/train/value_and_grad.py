@@ -100,8 +100,7 @@ def differentiate(
     def of_trained(trained: PyTree, batch: PyTree, **given: Any) -> Any:
         return loss_fn(with_trained_leaves(params, jax.tree.leaves(trained)), batch, **given)
 
-    leaves = tuple(range(len(weights))) if noise else None
-    objective = dataclasses.replace(objective, loss_fn=of_trained, noise_leaves=leaves)
+    objective = dataclasses.replace(objective, loss_fn=of_trained, measures_noise=noise)
     is_mapped = objective.axes and mapped_size(objective.axes) is not None
     found = (gradient if is_mapped else _unmapped)(objective, inputs, batch)
     loss, grads = total(found.terms), dict(enumerate(found.grads)) | found.overwritten

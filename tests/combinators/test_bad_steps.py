@@ -24,6 +24,16 @@ def test_bad_steps_are_as_if_they_never_came(inner, bad):
     assert (gradtx.metrics(state)["skipped"], gradtx.metrics(state)["skipped_in_a_row"]) == (4, 0)
 
 
+def test_an_accelerator_skips_with_no_branch(accelerator_branches):
+    tx, params = gradtx.skip_nonfinite(ADAM), jnp.ones(3)
+    update, first = jax.jit(tx.update), tx.init(params)
+    assert "stablehlo.case" not in update.lower(params, first, params).as_text()
+    updates, state = update(params.at[1].set(jnp.nan), first, params)
+    assert_equal((updates, state.inner_state), (np.zeros(3), first.inner_state))
+    updates, state = update(params, state, params)
+    assert_close((updates, state.inner_state), ADAM.update(params, first.inner_state, params))
+
+
 def test_none_ever_gets_through():
     params, tx = jnp.ones(2, jnp.bfloat16), gradtx.skip_nonfinite(ADAM)
     result, state = train(tx, params, jnp.full((5000, 2), jnp.nan))

@@ -152,16 +152,16 @@ def test_under_fsdp_only_the_gradient_momentum_and_update_travel():
 
 
 @pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["own", "in Optax's chain"])
-def test_an_accelerators_skipped_step_keeps_the_state_with_no_branch(wrap):
-    dp = trainer(wrap(gradtx.chain(mine(), gradtx.sgd(0.1))), 2, "params")
-    object.__setattr__(dp._training, "on_cpu", False)
+def test_an_accelerators_skipped_step_keeps_the_state_with_no_branch(wrap, request):
+    tx = wrap(gradtx.chain(mine(), gradtx.sgd(0.1)))
+    on_cpu, dp = trainer(tx, 2, "params"), trainer(tx, 2, "params")
+    expected, _ = on_cpu.step(on_cpu.init(random_tree(0)), np.ones(2))
+    request.getfixturevalue("accelerator_branches")
     start = dp.init(random_tree(0))
     assert not re.search(r"stablehlo\.(case|if)", dp.lower(start, np.ones(2)).as_text())
     first = jax.tree.map(np.array, start.opt_state)
     state, _ = dp.step(start, np.full(2, np.nan))
     assert_equal(state.opt_state, first)
-    on_cpu = trainer(dp._training.tx, 2, "params")
-    expected, _ = on_cpu.step(on_cpu.init(random_tree(0)), np.ones(2))
     assert_close(dp.step(state, np.ones(2))[0].opt_state, expected.opt_state)
 
 

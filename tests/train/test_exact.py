@@ -245,6 +245,48 @@ def test_batch_norm_takes_each_microbatchs_statistics_under_an_exact_loss():
     assert_close((state.params, state.model_state), expected, 1e-4, 1e-4)
 
 
+def test_beside_batch_norm_other_state_moves_once_and_the_datas_statistics_are_exact():
+    def loss_fn(w, batch, model_state):
+        teacher, count = model_state["teacher"], model_state["count"]
+        z = batch["same"] @ w
+        mean, baseline = z.mean((0, 1)), batch["reward"].mean()
+        kept = jax.random.bernoulli(jax.random.fold_in(jax.random.key(0), count), 0.5, z.shape)
+        error = jnp.where(kept, z - mean[None, None], 0) @ w - batch["same"] @ teacher
+        new = {"teacher": 0.5 * (teacher + w), "count": count + 1, "baseline": baseline}
+        loss = jnp.mean(error.mean((1, 2)) * (batch["reward"] - baseline))
+        return loss, jax.lax.stop_gradient(new | {"mean": mean})
+
+    w, teacher, rows = np.random.default_rng(0).normal(size=(3, 4, 4)).astype("f")
+    # Every microbatch has the same mean of activations, so plain JAX is the oracle.
+    batch = {"same": np.tile(rows, (8, 1, 1)), "reward": np.arange(8, dtype="f")}
+    first = {"teacher": teacher, "count": 0, "baseline": 0.0, "mean": np.zeros(4, "f")}
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), mesh_of(2), 4)
+    state, metrics = dp.step(dp.init(w, model_state=first), batch)
+    assert_close((metrics["loss"], state.model_state), loss_fn(w, batch, first), 1e-5, 1e-5)
+
+
+def test_a_largest_activation_in_the_model_state_is_no_batch_norm():
+    def loss_fn(w, x, model_state):
+        largest = jax.lax.stop_gradient((x @ w).max())
+        return jnp.mean((x @ w / largest) @ w), largest
+
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), mesh_of(2), 2)
+    with pytest.raises(ValueError, match="takes a statistic over the batch"):
+        dp.step(dp.init(np.eye(2), model_state=0.0), np.ones((8, 2)))
+
+
+def test_microbatched_is_exact_for_the_batch_and_for_closed_over_weights():
+    unit = jax.custom_vjp(lambda x: x)
+    unit.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
+
+    def loss(x, v, wrap):
+        return wrap(lambda w, x: w * (unit(x).sum() + (v * x).max()))(1.0, x)
+
+    x, gradient = jnp.float32([1, 1, 0, 0, 1, 0, 0, 0]), jax.grad(loss, (0, 1))
+    ours = gradient(x, 1.0, lambda f: gradtx.microbatched(f, 4))
+    assert_close(ours, gradient(x, 1.0, lambda f: f))
+
+
 def test_a_plan_counts_the_passes_and_names_the_arrays_of_the_whole_batch():
     def plan(loss_fn):
         dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), mesh_of(2), 8)

@@ -101,9 +101,10 @@ def test_an_infinite_first_learning_rate():
 @pytest.mark.parametrize(
     "tx", [optax.sgd(inverse_root, 0.9), gradtx.nesterov(lambda t: 1 / (1.0 - jnp.float32(t)) - 1)]
 )
-def test_an_update_that_is_not_finite_is_skipped_and_named(tx, as_accelerator):
+def test_an_update_that_is_not_finite_is_skipped_and_named(tx, as_accelerator, request):
+    if as_accelerator:
+        request.getfixturevalue("accelerator_branches")
     dp = gradtx.data_parallel(total_of, tx, max_skips=3)
-    object.__setattr__(dp._training, "on_cpu", not as_accelerator)
     state = dp.init(ONES)
     assert ("stablehlo.case" in dp.lower(state, ONES).as_text()) != as_accelerator
     with pytest.raises(FloatingPointError, match="Check the learning rate"):
@@ -204,3 +205,19 @@ def test_curvature_is_probed_at_full_precision(monkeypatch):
     gradtx.sharpness(lambda w, x: jnp.mean(jnp.tanh(x @ w) ** 2), jnp.eye(2), np.ones((4, 2)))
     products = [line for text in programs for line in text.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+def test_the_optimizer_is_traced_once_and_its_effects_happen_once():
+    traces, calls = [], []
+
+    def update(updates, state, params=None):
+        traces.append(None)
+        jax.debug.callback(lambda: calls.append(None))
+        return updates, state
+
+    # Optax's transforms are traced once more, to find the leaves that they freeze.
+    tx = optax.GradientTransformation(lambda params: (), update)
+    dp = gradtx.data_parallel(total_of, tx, mesh_of(1))
+    jax.block_until_ready(dp.step(dp.init(ONES), ONES))
+    jax.effects_barrier()
+    assert (len(traces), len(calls)) == (2, 1)

@@ -209,3 +209,13 @@ def test_a_misspelt_axis_inside_a_mapped_function():
         spread("checked", 2, gradtx.value_and_grad(mean_product, "dta"), 1.0, jnp.ones(4))
     with pytest.raises(ValueError, match="shard_optimizer: there is no mapped axis 'data'"):
         gradtx.shard_optimizer(gradtx.adam(0.1), "data").init(jnp.ones(4))
+
+
+def test_a_mapped_loss_that_divides_by_its_devices_own_count_is_refused():
+    def on_device(w, x):
+        count = (x > 0).sum(dtype=float)
+        return gradtx.value_and_grad(lambda w, x: (w * x).sum() / count, "data")(w, x)
+
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+    with pytest.raises(ValueError, match="differs between the devices"):
+        jax.jit(jax.shard_map(on_device, mesh=mesh_of(2), **specs))(1.0, np.ones(4, "f"))
