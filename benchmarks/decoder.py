@@ -56,19 +56,20 @@ def plain(
     layers: int,
     *,
     unrolled: bool = False,
+    remat: bool = True,
     kernel: str | None = None,
     vocabulary: int = VOCABULARY,
 ) -> Decoder:
-    """Unrolled, it has a leaf for each layer and is not rematerialised. `kernel` is attention's."""
-
+    """Unrolled, it has a leaf for each layer. `kernel` is attention's."""
     own_layer = functools.partial(layer, pin, kernel)
+    own_layer = jax.checkpoint(own_layer) if remat else own_layer
 
     def loss_fn(params: Any, tokens: jax.Array) -> jax.Array:
         x = pin(params["embed"].astype(HALF)[tokens[:, :-1]])
         for block in params["blocks"] if unrolled else ():
             x, _ = own_layer(x, block)
         if not unrolled:
-            x, _ = jax.lax.scan(jax.checkpoint(own_layer), x, params["blocks"])
+            x, _ = jax.lax.scan(own_layer, x, params["blocks"])
         return cross_entropy(times(pin, norm(x, params["norm"]), params["head"]), tokens)
 
     def leaf(*shape: int) -> jax.ShapeDtypeStruct:

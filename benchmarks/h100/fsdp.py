@@ -37,7 +37,7 @@ CASES = {
     "78B on 512": Case(SEVENTY_EIGHT, 512),
     "Linen, 1.4B on 8 × 2": Case(functools.partial(decoders.linen, **SMALL), 16, model_axis=2),
     "NNX, 1.3B on 8": Case(functools.partial(decoders.of_nnx, **SMALL), 8),
-    "Unrolled, 1.1B on 8": Case(functools.partial(SEVEN, layers=4, unrolled=True), 8),
+    "Unrolled, 1.1B on 8": Case(functools.partial(SEVEN, layers=4, unrolled=True, remat=False), 8),
 }
 
 

@@ -10,10 +10,11 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import source_info_util
 
 from gradtx.base import PyTree
@@ -21,7 +22,7 @@ from gradtx.jaxprs.graph import Block, Graph, Node, Remat, Scan, Value
 from gradtx.tree.shards import as_varying, varying_axes
 
 # An array in some form, such as a microbatch's rows of it. The form None is the array itself.
-type Key = tuple[Value, Hashable]
+type Key = tuple[Any, Hashable]
 type Arrays = collections.ChainMap[Key, Any]
 type Apply = Callable[[Node, list[Any]], list[Any]]
 
@@ -81,6 +82,16 @@ def whole_step(value: Value | Node) -> Step | None:
     return Step(node, needs, gives, lambda apply, args: apply(node, args))
 
 
+class Tap(Protocol):
+    """Sees the slices that a scan reads, and keeps arrays of its own among the graph's."""
+
+    def kept_in(self, block: Block) -> Sequence[Key]:
+        """Those of its arrays that it changes inside a block, and that must come out of it."""
+
+    def __call__(self, scan: Scan, arrays: Arrays) -> None:
+        """Called as an iteration starts. The key `(scan, None)` has the iteration's index."""
+
+
 class Stage:
     """A program that computes `wanted`, and also runs the steps `forced`, such as prints.
 
@@ -130,6 +141,7 @@ class Stage:
         context: Any = None,
         lengths: Mapping[Scan, int] = {},
         twins: Mapping[Node, Node] = {},
+        tap: Tap | None = None,
     ) -> list[Any]:
         """Each step runs as `run(context, arrays)`.
 
@@ -137,7 +149,7 @@ class Stage:
         """
         constants: dict[Key, Any] = {(value, None): value.constant for value in self.constants}
         arrays = collections.ChainMap(constants | dict(given))
-        _Run(self, context, lengths, twins).nodes([None, *self._nodes], arrays)
+        _Run(self, context, lengths, twins, tap).nodes([None, *self._nodes], arrays)
         return _read(arrays, self.wanted)
 
 
@@ -151,6 +163,10 @@ class _Run:
     _context: Any
     _lengths: Mapping[Scan, int]
     _twins: Mapping[Node, Node]
+    _tap: Tap | None
+
+    def _kept_in(self, block: Block) -> Sequence[Key]:
+        return self._tap.kept_in(block) if self._tap else ()
 
     def nodes(self, nodes: Sequence[Node | None], arrays: Arrays) -> None:
         for node in nodes:
@@ -173,7 +189,7 @@ class _Run:
 
         def body() -> list[Any]:
             self.nodes(remat.body, own := arrays.new_child())
-            wanted = set(self._stage.wanted)
+            wanted = {*self._stage.wanted, *self._kept_in(remat)}
             keys[:] = [k for k in own.maps[0] if k in wanted or k[0] in remat.outputs]
             return _read(own, keys)
 
@@ -194,25 +210,35 @@ class _Run:
         stacked = {key: inner for key, (inner,) in linked(scan.outputs[count:]).items()}
         stacked |= {key: key for key in self._stage.wanted if scan in key[0].blocks}
 
+        params = scan.eqn.params
+        length = self._lengths.get(scan, params["length"])
+        # Each key of the carry, with those of its first and its next value.
+        carries |= {key: (key, key) for key in self._kept_in(scan)}
+        inputs = dict(zip(sliced, _read(arrays, sliced.values()), strict=True))
+        if self._kept_in(scan):
+            inputs[scan, None] = np.arange(length, dtype=np.int32)
+
         def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            own = arrays.new_child(dict(zip([*carries, *sliced], carry + slices, strict=True)))
+            own = arrays.new_child(dict(zip([*carries, *inputs], carry + slices, strict=True)))
+            if self._tap:
+                self._tap(scan, own)
             self.nodes(scan.body, own)
             following = [needs[1] for needs in carries.values()]
             return _read(own, following), _read(own, stacked.values())
 
-        params = scan.eqn.params
         with context_of(self._twins.get(scan, scan)):
             last, results = jax.lax.scan(
                 body,
                 _read(arrays, [needs[0] for needs in carries.values()]),
-                _read(arrays, sliced.values()),
-                length=self._lengths.get(scan, params["length"]),
+                list(inputs.values()),
+                length=length,
                 reverse=params["reverse"],
                 unroll=params["unroll"],
             )
         arrays.update(zip(stacked, results, strict=True))
         final = dict(zip(carries, last, strict=True))
         arrays.update({key: final[own] for key, (own,) in linked(scan.outputs[:count]).items()})
+        arrays.update({key: final[key] for key in self._kept_in(scan)})
 
 
 def run_nodes(

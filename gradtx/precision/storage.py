@@ -1,7 +1,9 @@
 """`narrow_moments`: an optimizer's state in 16 or 8 bits, with stochastic rounding."""
 
+import contextvars
 import dataclasses
 import math
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import AnyTransform, Transform, checks
+from gradtx.base.context import setting
 from gradtx.base.extras import is_optax_probe
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
 from gradtx.engine.stage import Foreign
@@ -16,9 +19,16 @@ from gradtx.engine.state import instances
 from gradtx.engine.storage import Place, Quantized, Rounding, Storage
 from gradtx.precision.quantization import dequantize, quantize, quantize_full
 from gradtx.precision.rounding import rounded_at_random, scramble
+from gradtx.tree import Keys
 
 # Smaller leaves, such as biases and norms, hold little of the memory and stay in float32.
 _LEAST = 4096
+_narrowed: contextvars.ContextVar[set[Keys]] = contextvars.ContextVar("narrowed leaves")
+
+
+def collecting_narrowed() -> AbstractContextManager[set[Keys]]:
+    """Gather the large leaves that `narrow_moments` holds in an `init` that runs in here."""
+    return setting(_narrowed, set())
 
 
 class _SixteenBits(Storage):
@@ -90,6 +100,8 @@ class _NarrowMoments(Wrapper):
 
     def init(self, scope: Scope) -> Any:
         inner_state = self.inner.init(dataclasses.replace(scope, storage=self._storage))
+        large = (i for i in scope.active if math.prod(scope.tree.shapes[i]) >= _LEAST)
+        _narrowed.get(set()).update(scope.tree.keys[index] for index in large)
         seed = jnp.zeros((), jnp.uint32)
         if self.bits == 16:
             return NarrowMomentsState(seed, inner_state)
@@ -114,7 +126,8 @@ def narrow_moments(tx: AnyTransform, bits: Literal[16, 8] = 16) -> Transform:
 
     Rounded to the nearest value, a slow average such as Adam's second moment stops moving. Rounded
     at random it is right on average. The draws do not depend on the mesh. `accumulate`'s sums,
-    Shampoo's factors and moments that were given a dtype keep theirs.
+    Shampoo's factors and moments that were given a dtype keep theirs. `data_parallel` sums the
+    gradients of these leaves in bfloat16, for up to 128 microbatches.
 
     Paper: [Dettmers et al., 2022, for quantising in blocks](https://arxiv.org/abs/2110.02861).
 

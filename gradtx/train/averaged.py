@@ -21,7 +21,8 @@ from gradtx.jaxprs.interpreter import bind, run_graph
 from gradtx.jaxprs.joins import Join
 from gradtx.jaxprs.split import Unsplittable
 from gradtx.train.accumulated import Accumulated, gradient_path, needed_scale
-from gradtx.train.loop import Loop, Part
+from gradtx.train.accumulators import Part
+from gradtx.train.loop import Loop
 from gradtx.train.objective import Inputs, Results, Terms, fold_keys, total, with_keys_of
 from gradtx.train.tracing import Traces, guarding_division
 from gradtx.tree.shards import MeshAxes, as_varying

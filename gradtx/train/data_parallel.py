@@ -19,6 +19,7 @@ from gradtx.data import batch_size_of, check_divides
 from gradtx.engine import as_stage, as_transform
 from gradtx.optimizers.gradient_noise import NoiseTracker, track_noise
 from gradtx.precision.loss_scaling import LossScaling
+from gradtx.precision.storage import collecting_narrowed
 from gradtx.sharding.hosts import put
 from gradtx.sharding.mesh import data_axes
 from gradtx.sharding.placement import Placement, given_splits
@@ -40,7 +41,7 @@ from gradtx.train.parameters import refuse_donated
 from gradtx.train.plan import Plan, plan_of
 from gradtx.train.state import TrainState, first_state
 from gradtx.train.step import Training
-from gradtx.tree import Axes, FlatTree
+from gradtx.tree import Axes, FlatTree, Keys
 from gradtx.tree.axis_spec import collecting_declarations
 from gradtx.tree.layouts import read_layouts
 from gradtx.tree.shards import as_axes, with_auto_axes
@@ -314,17 +315,17 @@ class DataParallel:
             is_run = not is_new and all(not any(split) or split == own for split, own in pairs)
             if is_run or splits == training.placement.splits:
                 return training
-        with collecting_declarations() as declared:
+        with collecting_declarations() as declared, collecting_narrowed() as narrowed:
             jax.eval_shape(lambda params: self._tx.init(widen_tree(params)), shapes.params)
         tree = FlatTree(shapes.params)
         said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
         axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
         over = () if self._shard == "none" else self._objective.axes
         placement = Placement(self.mesh, tree, splits, axes, over, self._shard == "params")
-        known.append(self._placed(shapes, placement))
+        known.append(self._placed(shapes, placement, narrowed))
         return known[-1]
 
-    def _placed(self, shapes: TrainState, placement: Placement) -> Training:
+    def _placed(self, shapes: TrainState, placement: Placement, narrowed: set[Keys]) -> Training:
         stored = placement if self._shard == "params" else replace(placement, data_axes=())
         shardings = jax.tree.map(lambda _: placement.replicated, shapes)._replace(
             params=stored.of_params(shapes.params),
@@ -332,10 +333,12 @@ class DataParallel:
             master=placement.of_params(shapes.master),
         )
         params = placement.params.arrays()
+        trained = [keys for keys, leaf in params.items() if is_trainable(leaf)]
         objective = replace(
             self._objective,
             splits=[stored.split(keys) for keys in params],
-            shards=[placement.split(keys) for keys, leaf in params.items() if is_trainable(leaf)],
+            shards=[placement.split(keys) for keys in trained],
+            narrow=frozenset(index for index, keys in enumerate(trained) if keys in narrowed),
         )
         return self._new_training(objective=objective, placement=placement, shardings=shardings)
 

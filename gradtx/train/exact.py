@@ -26,7 +26,8 @@ from gradtx.jaxprs.searches import used_inputs
 from gradtx.jaxprs.split import Prepared, Split, Unsplittable
 from gradtx.jaxprs.zones import Knowledge
 from gradtx.train.accumulated import Accumulated, Report, gradient_path, loss_values, needed_scale
-from gradtx.train.loop import Loop, Part, Sums
+from gradtx.train.accumulators import Part
+from gradtx.train.loop import Loop, Sums
 from gradtx.train.objective import Inputs, Results, total
 from gradtx.train.tracing import Traces, guarding_division
 from gradtx.tree.shards import as_varying, gathered, own_shard

@@ -198,7 +198,9 @@ def _squares(
     mean_square = Join("sum").joined(squares, axes)
     if direct:  # it moves all microbatches' gradients alike, and so adds no noise
         looped = [grad - direct[i] if i in direct else grad for i, grad in enumerate(grads)]
-        whole, own = (noise_norm(objective, x, weights) / divisor for x in (grads, looped))
+        whole, own = (
+            noise_norm(objective, dict(enumerate(x)), weights) / divisor for x in (grads, looped)
+        )
         mean_square += Join("first").joined((whole**2 - own**2)[None], axes)
     parts, examples = (
         Join("sum").joined((x != 0).astype(jnp.int32), axes)

@@ -1,29 +1,22 @@
 """The loop over microbatches, which adds up their gradients and reduces them over devices once."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_trainable, typed_like, wide_dtype, widen
+from gradtx.base.dtypes import is_trainable, widen
+from gradtx.train.accumulators import Accumulators, Microbatch, Part
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.tracing import in_shard_map, with_gathers
-from gradtx.train.trained import overwritten_leaves, trained_leaves, with_trained_leaves
+from gradtx.train.trained import trained_leaves
 from gradtx.tree.norms import norm_of_leaves
-from gradtx.tree.shards import MeshAxes, spec_of, varying_axes, varying_like
+from gradtx.tree.shards import MeshAxes, varying_axes
 
 type Grads = list[jax.Array]
-
-
-class Part(NamedTuple):
-    """What a microbatch gives: results that have a cotangent, others, and the next model state."""
-
-    live: list[Any]
-    others: PyTree
-    model_state: PyTree
 
 
 class Sums(NamedTuple):
@@ -78,10 +71,9 @@ class Loop:
     ) -> Sums:
         """Call `part(inputs, (shared, row))` for each row, and pull back any cotangents.
 
-        A microbatch that `is_empty` adds no NaN to the gradient, and leaves the model state alone.
         Where the caller is mapped, the gradient is still this device's own.
         """
-        each = rows, cotangents, is_empty
+        each = Microbatch(rows, self.numbers(), cotangents, is_empty)
         if not self.by_device:
             return self._run(with_gathers(self.objective, part), inputs, shared, each)
         axes, shards = self.objective.axes, self.objective.shards or ()
@@ -101,58 +93,45 @@ class Loop:
         outs = Sums(own, None if cotangents is None else specs, own, own)  # type: ignore[arg-type]
         return in_shard_map(on_device, axes, (whole, whole, own), outs)(inputs, shared, each)
 
-    def _run(self, part: Callable[..., Part], inputs: Inputs, shared: PyTree, each: Any) -> Sums:
-        weights, overwritten = trained_leaves(inputs.params), overwritten_leaves(inputs.params)
+    def _run(
+        self, part: Callable[..., Part], inputs: Inputs, shared: PyTree, each: Microbatch
+    ) -> Sums:
+        if each.cotangents is None:
 
-        def add(carry: tuple[Any, PyTree], own: Any) -> tuple[Any, Any]:
-            (totals, state), (row, cotangents, is_empty) = carry, own
+            def forward(state: PyTree, row: PyTree) -> tuple[PyTree, Part]:
+                result = part(inputs._replace(model_state=state), (shared, row))
+                return result.model_state, result._replace(model_state=None)
 
-            def run(weights: Grads) -> tuple[list[Any], Part]:
-                frozen = self.objective.frozen
-                own = [
-                    jax.lax.stop_gradient(x) if i in frozen else x for i, x in enumerate(weights)
-                ]
-                params = with_trained_leaves(inputs.params, own)
-                result = part(inputs._replace(params=params, model_state=state), (shared, row))
-                return result.live, result
+            return Sums(self._scan(forward, inputs.model_state, each.row)[1])
+        objective, weights = self.objective, trained_leaves(inputs.params)
+        splits = None if self.by_device else objective.shards
+        row = jax.tree.map(lambda x: x[0], each.row)
+        accumulators = Accumulators(objective, part, inputs, shared, row, splits)
 
-            if cotangents is None:
-                _, result = run(weights)
-                return (None, result.model_state), (result._replace(model_state=None), None, None)
-            live, back, result = jax.vjp(run, weights, has_aux=True)
-            pairs = zip(typed_like(live, cotangents), live, strict=True)
-            (grads,) = back([varying_like(x, jax.typeof(y)) for x, y in pairs])
-            new_values = [widen(grads[index]) for index in overwritten]
-            grads = [widen(grad) for grad in self._placed(grads)]
-            grads = [jnp.zeros_like(g) if i in overwritten else g for i, g in enumerate(grads)]
+        def add(carry: tuple[Any, PyTree], batch: Microbatch) -> tuple[Any, Any]:
+            totals, state = carry
+            own = inputs._replace(model_state=state)
+            totals, result, grads, new_values = accumulators.add(totals, own, batch)
             new_state = result.model_state
-            if is_empty is not None:
-                # The mean over no tokens is 0/0, and zero times its gradient is still NaN.
-                grads = [jnp.where(is_empty & ~jnp.isfinite(grad), 0, grad) for grad in grads]
+            if (is_empty := batch.is_empty) is not None:
                 new_state = jax.tree.map(
                     lambda old, new: jnp.where(is_empty, old, new) if is_trainable(old) else new,
                     state,
                     new_state,
                 )
-            norm = noise_norm(self.objective, grads, weights)
-            if totals is not None:
-                grads = self._placed([a + b for a, b in zip(totals, grads, strict=True)])
-            return (grads, new_state), (result._replace(model_state=None), norm, new_values)
+            norm = noise_norm(objective, grads, weights)
+            return (totals, new_state), (result._replace(model_state=None), norm, new_values)
 
-        if self.objective.microbatches == 1:
-            carry, results = add((None, inputs.model_state), jax.tree.map(lambda x: x[0], each))
-            results = jax.tree.map(lambda x: jnp.asarray(x)[None], results)
-        else:
-            zeros = self._placed([jnp.zeros_like(leaf, wide_dtype(leaf)) for leaf in weights])
-            first = None if each[1] is None else zeros, inputs.model_state
-            carry, results = jax.lax.scan(add, first, each)
-        state = jax.tree.map(lambda leaf: leaf[None], carry[1])
-        return Sums(results[0]._replace(model_state=state), carry[0], *results[1:])
+        (totals, state), results = self._scan(add, (accumulators.zeros(), inputs.model_state), each)
+        grads = [widen(totals.get(i, jnp.zeros_like(x))) for i, x in enumerate(weights)]
+        state = jax.tree.map(lambda leaf: leaf[None], state)
+        return Sums(results[0]._replace(model_state=state), grads, *results[1:])
 
-    def _placed(self, grads: Grads) -> Grads:
-        if self.by_device or self.objective.shards is None:
-            return grads
-        return jax.lax.with_sharding_constraint(grads, list(map(spec_of, self.objective.shards)))
+    def _scan(self, body: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[Any, Any]:
+        if self.objective.microbatches > 1:
+            return jax.lax.scan(body, carry, rows)
+        carry, results = body(carry, jax.tree.map(lambda x: x[0], rows))
+        return carry, jax.tree.map(lambda x: jnp.asarray(x)[None], results)
 
 
 def _reduced(grads: Grads, axes: MeshAxes, scattered: dict[int, int]) -> Grads:
@@ -165,11 +144,13 @@ def _reduced(grads: Grads, axes: MeshAxes, scattered: dict[int, int]) -> Grads:
     ]
 
 
-def noise_norm(objective: Objective, grads: Grads, weights: Sequence[jax.Array]) -> Any:
+def noise_norm(
+    objective: Objective, grads: Mapping[int, jax.Array], weights: Sequence[jax.Array]
+) -> Any:
     """The norm of the measured gradients, also where `shard_map` has split the parameters."""
     if not objective.measures_noise:
         return None
-    chosen = [index for index in range(len(weights)) if index not in objective.frozen]
+    chosen = sorted(grads.keys() - objective.frozen)
     split = [varying_axes(weights[index]) - set(objective.axes) for index in chosen]
     model_axes = [tuple(sorted(axes, key=str)) for axes in split]
     return norm_of_leaves([grads[index] for index in chosen], model_axes, may_overflow=True)

@@ -68,6 +68,8 @@ class Objective:
         splits: How each leaf of the parameters is stored, on a mesh.
         shards: How each trained leaf's gradient is to be split, or None to leave that open.
         frozen: The positions, among the trained leaves, of those that need no gradient.
+        narrow: The positions of those whose gradients may be summed in bfloat16.
+        seed: For the stochastic rounding of those sums.
     """
 
     caller: str
@@ -83,6 +85,8 @@ class Objective:
     splits: Sequence[Split] = ()
     shards: Sequence[Split] | None = None
     frozen: frozenset[int] = frozenset()
+    narrow: frozenset[int] = frozenset()
+    seed: Any = 0
     measures_noise: bool = False
 
     def __call__(self, inputs: Inputs, batch: PyTree) -> Results:

@@ -128,7 +128,9 @@ class Training:
         self, state: TrainState, scope: Scope, batch: PyTree, loss_args: Keywords
     ) -> tuple[Gradient, jax.Array]:
         """The batch's results, with the gradient in the optimizer's shards, and its norm."""
-        objective = dataclasses.replace(self.objective, frozen=_frozen_leaves(scope))
+        objective = dataclasses.replace(
+            self.objective, frozen=_frozen_leaves(scope), seed=state.step
+        )
         inputs = Inputs(
             params=state.params,
             model_state=fold_keys(state.model_state, state.step),

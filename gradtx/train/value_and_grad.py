@@ -108,7 +108,9 @@ def differentiate(
     results = value, gradient_tree(params, list(grads.values()))
     if not noise:
         return results
-    return *results, found.squares.noise(noise_norm(objective, found.grads, weights))
+    return *results, found.squares.noise(
+        noise_norm(objective, dict(enumerate(found.grads)), weights)
+    )
 
 
 def _unmapped(objective: Objective, inputs: Inputs, batch: PyTree) -> Gradient:
