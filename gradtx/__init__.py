@@ -56,6 +56,7 @@ from gradtx.schedules.polynomial import (
 )
 from gradtx.schedules.warmup import join_schedules, warmup_constant_schedule, with_warmup
 from gradtx.sharding.compile_only import compile_only_devices
+from gradtx.sharding.topology import hybrid_mesh
 from gradtx.sharding.zero import shard_optimizer, state_specs
 from gradtx.train.data_parallel import DataParallel, data_parallel
 from gradtx.train.microbatched import microbatched
@@ -115,6 +116,7 @@ __all__ = [
     "grow_by_noise",
     "grow_by_schedule",
     "growing_minibatches",
+    "hybrid_mesh",
     "inverse_power_schedule",
     "join_schedules",
     "keep_master_weights",

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from gradtx.jaxprs.equations import PRODUCTS
 from gradtx.jaxprs.graph import Graph, Marked, Node, Remat, Scan, Value
 from gradtx.jaxprs.interpreter import bind
-from gradtx.tree.shards import Split, spec_of
+from gradtx.tree.shards import MeshAxes, Split, as_axes, spec_of
 
 
 class Weight(NamedTuple):
@@ -39,10 +39,13 @@ class Gathering:
 
     Attributes:
         has_model_axes: Whether any weight stays split while it is used.
+        mapped: The mesh axes that a `vmap` around the graph will add to each sharding constraint.
     """
 
-    def __init__(self, graph: Graph, origins: Sequence[Origin], has_model_axes: bool) -> None:
-        self.has_model_axes = has_model_axes
+    def __init__(
+        self, graph: Graph, origins: Sequence[Origin], has_model_axes: bool, mapped: MeshAxes
+    ) -> None:
+        self.has_model_axes, self.mapped = has_model_axes, mapped
         self._origins = dict(zip(graph.inputs, origins, strict=True))
         self._uses: dict[Node, dict[int, Weight]] = {}
         for node in graph.nodes:
@@ -51,9 +54,16 @@ class Gathering:
     def __call__(self, node: Node, args: list[Any]) -> list[Any]:
         if node in self._uses:
             return self._use(node, args)
+        if node.name != "sharding_constraint":
+            return bind(node, args)
         # Flax's boxes ask for the stored sharding, which would gather the weight too early.
-        is_box = node.name == "sharding_constraint" and isinstance(self[node.inputs[0]], Weight)
-        return args if is_box else bind(node, args)
+        if isinstance(self[node.inputs[0]], Weight):
+            return args
+        sharding = node.eqn.params["sharding"]
+        if self.mapped:
+            kept = (_without(self.mapped, axes) for axes in sharding.spec)
+            sharding = sharding.update(spec=jax.P(*kept))
+        return bind(node, args, sharding=sharding)
 
     def __getitem__(self, value: Value) -> Origin:
         scan = value.node
@@ -108,6 +118,12 @@ class Gathering:
         if is_matrix and not (blocks and isinstance(blocks[-1], Remat)) and not node.eqn.effects:
             use = jax.checkpoint(use)
         return use(*(args[index] for index in splits))
+
+
+def _without(dropped: MeshAxes, entry: Any) -> Any:
+    if entry is jax.P.UNCONSTRAINED:
+        return entry
+    return tuple(axis for axis in as_axes(entry) if axis not in dropped) or None
 
 
 def _size(value: Value) -> int:

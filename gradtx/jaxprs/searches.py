@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from gradtx.base.dtypes import is_trainable
 from gradtx.jaxprs.equations import Program, bodies_of, with_nested
-from gradtx.jaxprs.graph import Graph, Scan, Value, ancestors
+from gradtx.jaxprs.graph import Graph, Node, Scan, Value, ancestors
 from gradtx.jaxprs.opaque import derivative
+from gradtx.tree.shards import axes_named_by
 
 
 def flops(program: Program) -> int:
@@ -61,17 +63,20 @@ def has_float16_gradient(differentiated: set[Value]) -> bool:
     return any(value.aval.dtype == jnp.float16 for value in differentiated)
 
 
-def places_arrays_on(program: Program, axes: Collection[Any]) -> bool:
-    """Whether any sharding in a program names one of these mesh axes, or a mesh of real devices."""
-    for eqn in (inner for outer in program.eqns for inner in with_nested(outer)):
-        for value in jax.tree.leaves(list(eqn.params.values())):
-            spec = getattr(value, "spec", value)
-            if isinstance(spec, jax.P) and (
-                set(jax.tree.leaves(tuple(spec))) & set(axes)
-                or isinstance(getattr(value, "mesh", None), jax.sharding.Mesh)
-            ):
-                return True
-    return False
+def shardings_in(eqn: JaxprEqn) -> list[Any]:
+    """The shardings and specs that an equation names, at any depth."""
+    values = (x for inner in with_nested(eqn) for x in jax.tree.leaves(list(inner.params.values())))
+    return [value for value in values if isinstance(getattr(value, "spec", value), jax.P)]
+
+
+def placing_nodes(graph: Graph, axes: Collection[Any]) -> list[Node]:
+    """Those with a sharding that names one of these mesh axes, or a mesh of real devices."""
+
+    def is_placing(sharding: Any) -> bool:
+        is_concrete = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
+        return is_concrete or not axes_named_by(sharding).isdisjoint(axes)
+
+    return [node for node in graph.nodes if any(map(is_placing, shardings_in(node.eqn)))]
 
 
 def constant_outputs(program: Program) -> list[bool]:

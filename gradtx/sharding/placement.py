@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -58,8 +58,8 @@ class Placement:
         params: The parameters' shapes.
         splits: How the user has split each of them.
         axes: What their axes mean.
-        data_axes: The mesh axes to shard over. With none, only `splits` count.
-        avoids_short: Whether to put off short axes too, which may count undeclared layers.
+        data_axes: The mesh axes to shard the optimizer's state over, beside `splits`.
+        param_axes: Those of them to shard the parameters over.
     """
 
     mesh: Mesh
@@ -67,39 +67,50 @@ class Placement:
     splits: Mapping[Keys, Split]
     axes: Mapping[Keys, Axes]
     data_axes: MeshAxes
-    avoids_short: bool
+    param_axes: MeshAxes
 
     @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, jax.P())
 
-    def split(self, keys: Keys) -> Split:
-        """How a parameter is split, on the data axes too."""
-        return self._divided(self.params.get(keys).shape, self.splits[keys], self.axes[keys])
-
-    def _divided(self, shape: Sequence[int], split: Split, axes: Axes) -> Split:
+    def stored_split(self, keys: Keys) -> Split:
+        """How a parameter is split between steps."""
+        split = self.splits[keys]
         if set(mesh_axes_of(split)) & set(self.data_axes):
             return split
-        free = free_axes(shape, split, size_of(self.data_axes, self.mesh.shape))
+        return self._divided(self.params.get(keys).shape, split, self.axes[keys], self.param_axes)
+
+    def split(self, keys: Keys) -> Split:
+        """How its gradient, its moments and its master weight are split."""
+        split = self.stored_split(keys)
+        others = tuple(axis for axis in self.data_axes if axis not in mesh_axes_of(split))
+        return self._divided(self.params.get(keys).shape, split, self.axes[keys], others)
+
+    def _divided(self, shape: Sequence[int], split: Split, axes: Axes, over: MeshAxes) -> Split:
+        sizes = self.mesh.shape
+        free = free_axes(shape, split, size_of(over, sizes))
 
         def cost(axis: int) -> tuple[bool, bool]:
+            # Under FSDP a short axis is put off too, since it may count undeclared layers.
             is_shortest = axes.kind is None and len(shape) > 2 and axis == np.argmin(shape)
             is_short = 8 * shape[axis] <= max(shape) or is_shortest
-            return axis in axes.layers, bool(self.avoids_short and is_short)
+            return axis in axes.layers, bool(self.param_axes and is_short)
 
+        sharded = [a for a, own in enumerate(split) if set(own) & set(self.data_axes)]
+        further = [a for a in sharded if shape[a] % size_of(split[a] + over, sizes) == 0]
         # Otherwise the first: gathering along a later one makes XLA keep a transposed copy.
-        axis = min(free, key=cost, default=None)
-        return split_further(split, len(shape), axis, self.data_axes)
+        axis = min(free + further * (size_of(over, sizes) > 1), key=cost, default=None)
+        return split_further(split, len(shape), axis, over)
 
     def _sharding(self, split: Split, shape: Sequence[int]) -> NamedSharding:
         kept = tuple(axes if size > 1 else () for axes, size in zip(split, shape, strict=True))
         return NamedSharding(self.mesh, spec_of(kept))
 
-    def of_params(self, tree: PyTree) -> PyTree:
+    def of_params(self, tree: PyTree, split: Callable[[Keys], Split]) -> PyTree:
         """The shardings of a tree that has the parameters' paths."""
         flat = FlatTree(tree)
         return flat.replace(
-            {k: self._sharding(self.split(k), x.shape) for k, x in flat.arrays().items()}
+            {k: self._sharding(split(k), x.shape) for k, x in flat.arrays().items()}
         )
 
     def of_state(self, opt_state: Any) -> PyTree:
@@ -138,7 +149,9 @@ class Placement:
                 endings = (keys[start:] for start in range(len(keys) + 1))
                 owner = next((own for own in endings if self._fits(own, leaf.shape)), None)
                 splits[keys] = (
-                    self._divided(leaf.shape, (), Axes()) if owner is None else self.split(owner)
+                    self._divided(leaf.shape, (), Axes(), self.data_axes)
+                    if owner is None
+                    else self.split(owner)
                 )
         return flat.replace(
             {k: self._sharding(splits[k], x.shape) for k, x in flat.arrays().items()}

@@ -2,10 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+
+from gradtx.sharding.replica_groups import replica_groups
 
 _COLLECTIVES = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "collective-permute")
 # These return their operands beside their results.
@@ -25,6 +28,7 @@ class Operation(NamedTuple):
     result_bytes: int
     runs: int
     in_loop: bool
+    attributes: str = ""
 
 
 def operations(text: str) -> list[Operation]:
@@ -46,7 +50,7 @@ def operations(text: str) -> list[Operation]:
             elif kind not in _FREE and not kind.endswith("-done"):
                 read = sum(sizes[operand] for operand in set(_NAME.findall(operands)))
                 written = sizes[own] - read * (kind in _ECHOING)
-                yield Operation(kind.removesuffix("-start"), read, written, runs, in_loop)
+                yield Operation(kind.removesuffix("-start"), read, written, runs, in_loop, rest)
 
     return list(walk(next(name for entry, name, _ in found if entry), 1, False))
 
@@ -64,12 +68,30 @@ def _bytes(result_type: str) -> int:
 
 def bytes_sent(compiled: jax.stages.Compiled) -> int:
     """The whole buffers of one run's collectives, an all-reduce's twice, as a ring would send."""
-    return sum(
-        each.runs
-        * max(each.operand_bytes, each.result_bytes)
-        * (2 if each.kind == "all-reduce" else 1)
-        for each in collectives(compiled.as_text() or "")
-    )
+    return sum(map(_sent, collectives(compiled.as_text() or "")))
+
+
+def _sent(each: Operation) -> int:
+    passes = 2 if each.kind == "all-reduce" else 1
+    return each.runs * max(each.operand_bytes, each.result_bytes) * passes
+
+
+def bytes_between_hosts(compiled: jax.stages.Compiled, hosts: Sequence[int]) -> int:
+    """A device's share of those that leave its host. `hosts` has the host of each mesh position.
+
+    A ring enters and leaves each host once, so the devices that it has there share one crossing.
+    """
+    total = 0.0
+    for each in collectives(compiled.as_text() or ""):
+        groups = [np.take(hosts, own) for own in replica_groups(each.attributes, len(hosts))]
+        crossing = [own for own in groups if len(set(own)) > 1]
+        if each.kind == "collective-permute":
+            total += _sent(each) * len(crossing) / len(hosts)
+        elif each.kind == "all-to-all":
+            total += _sent(each) * sum(np.sum(own != own[0]) for own in crossing) / len(hosts)
+        else:
+            total += _sent(each) * sum(len(set(own)) for own in crossing) / len(hosts)
+    return round(total)
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:

@@ -37,7 +37,7 @@ def averaged(
     weights = jax.vmap(functools.partial(objective.weights, inputs))(batches)
     # A plain call is left to `jax.vjp`, so that outside `jit` the loss may branch on values.
     is_plain = loop.parts == 1 and objective.mesh is None and len(weights) == 1
-    graph = None if is_plain else traces.at(size, loop.by_device)
+    graph = None if is_plain else traces.at(size, loop.manual)
     path = gradient_path(traces, graph) if graph else set()
     scale = needed_scale(loss_scale, path)
 
@@ -77,7 +77,7 @@ def averaged(
         aux, state = jax.tree.map(lambda leaf: leaf[0], (aux, sums.parts.model_state))
     else:
         leaves, structure = jax.tree.leaves(aux), jax.tree.structure(aux)
-        kinds = kinds_of_outputs(traces, size, objective.axes, loop.by_device) if leaves else []
+        kinds = kinds_of_outputs(traces, size, objective.axes, loop.manual) if leaves else []
         joined = functools.partial(_joined, loop, share)
         aux = jax.tree.unflatten(structure, map(joined, kinds[len(kinds) - len(leaves) :], leaves))
         merged = functools.partial(_merged, share)
@@ -98,13 +98,13 @@ def _microbatches_of(loop: Loop, leaf: Any) -> jax.Array:
 
 
 def kinds_of_outputs(
-    traces: Traces, size: int, axes: MeshAxes = (), on_one_device: bool = False
+    traces: Traces, size: int, axes: MeshAxes = (), manual: MeshAxes = ()
 ) -> Sequence[tuple[str, bool]]:
     """How to join each output of a part of `size` examples, and whether it spans the devices."""
-    own: Graph = traces.at(size, on_one_device)
+    own: Graph = traces.at(size, manual)
     sample = max(size, 2)
     try:
-        graphs = [traces.at_other_size(n, on_one_device) for n in (2 * sample, sample)]
+        graphs = [traces.at_other_size(n, manual) for n in (2 * sample, sample)]
     except Unsplittable:
         if any(x.shape[:1] == (size,) for x in own.outputs):
             raise

@@ -23,7 +23,7 @@ from gradtx.precision.storage import collecting_narrowed
 from gradtx.sharding.hosts import put
 from gradtx.sharding.mesh import data_axes
 from gradtx.sharding.placement import Placement, given_splits
-from gradtx.sharding.topology import in_network_order
+from gradtx.sharding.topology import hybrid_mesh, in_network_order
 from gradtx.train.arguments import (
     checked_keywords,
     checked_model,
@@ -44,7 +44,7 @@ from gradtx.train.step import Training
 from gradtx.tree import Axes, FlatTree, Keys
 from gradtx.tree.axis_spec import collecting_declarations
 from gradtx.tree.layouts import read_layouts
-from gradtx.tree.shards import as_axes, with_auto_axes
+from gradtx.tree.shards import MeshAxes, as_axes, with_auto_axes
 
 Keywords = Mapping[str, Any] | None
 
@@ -62,11 +62,11 @@ class DataParallel:
         tx: Transform,
         mesh: Mesh,
         *,
-        shard: str,
+        shard_axes: tuple[MeshAxes, MeshAxes],
         max_skips: int | None,
         **settings: Any,
     ) -> None:
-        self.mesh, self._objective, self._tx, self._shard = mesh, objective, tx, shard
+        self.mesh, self._objective, self._tx, self._shard_axes = mesh, objective, tx, shard_axes
         self._first_state = functools.partial(first_state, tx, settings["loss_scaling"])
         self._new_training = functools.partial(Training, tx=tx, **settings)
         on_cpus = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
@@ -320,23 +320,21 @@ class DataParallel:
         tree = FlatTree(shapes.params)
         said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
         axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
-        over = () if self._shard == "none" else self._objective.axes
-        placement = Placement(self.mesh, tree, splits, axes, over, self._shard == "params")
+        placement = Placement(self.mesh, tree, splits, axes, *self._shard_axes)
         known.append(self._placed(shapes, placement, narrowed))
         return known[-1]
 
     def _placed(self, shapes: TrainState, placement: Placement, narrowed: set[Keys]) -> Training:
-        stored = placement if self._shard == "params" else replace(placement, data_axes=())
         shardings = jax.tree.map(lambda _: placement.replicated, shapes)._replace(
-            params=stored.of_params(shapes.params),
+            params=placement.of_params(shapes.params, placement.stored_split),
             opt_state=placement.of_state(shapes.opt_state),
-            master=placement.of_params(shapes.master),
+            master=placement.of_params(shapes.master, placement.split),
         )
         params = placement.params.arrays()
         trained = [keys for keys, leaf in params.items() if is_trainable(leaf)]
         objective = replace(
             self._objective,
-            splits=[stored.split(keys) for keys in params],
+            splits=[placement.stored_split(keys) for keys in params],
             shards=[placement.split(keys) for keys in trained],
             narrow=frozenset(index for index, keys in enumerate(trained) if keys in narrowed),
         )
@@ -354,7 +352,8 @@ def data_parallel(
     noise_scale: bool = False,
     *,
     has_aux: bool = False,
-    axis_name: Any = "data",
+    axis_name: Any = None,
+    shard_over: Any = None,
     span_devices: bool | None = None,
     loss_per_microbatch: bool = False,
     explicit_sharding: bool = False,
@@ -386,7 +385,12 @@ def data_parallel(
             report a smoothed `noise_scale`. Unless `tx` tracks the noise itself, the optimizer
             becomes `chain(track_noise(), tx)`.
         has_aux: Whether `loss_fn` returns auxiliary outputs. They are the whole batch's too.
-        axis_name: The mesh's data axis, or a tuple of them.
+        axis_name: The mesh's data axis, or a tuple of them. By default it is "data", or with
+            `shard_over` it is `("host", "local")`.
+        shard_over: For hybrid sharding (HSDP), the data axis or axes over which `shard="params"`
+            shards the weights. They are replicated over the other data axes, which the gradient
+            crosses once a step. The optimizer's state is still sharded over all. With no mesh,
+            pass "local", for the devices of one host or TPU slice.
         span_devices: With False, you ask for the mean of each device's own loss, inside
             `shard_map`. With True, each microbatch is one array over all devices, at the cost of
             a gradient reduction for each. That is the default with BatchNorm or FSDP.
@@ -411,13 +415,22 @@ def data_parallel(
     stage = as_stage("tx", tx)
     if noise_scale and not stage.holds(NoiseTracker):
         stage = as_stage("tx", chain(track_noise(), tx))
-    if mesh is None:
+    over = as_axes(shard_over)
+    checks.require(shard == "params" or not over, 'shard_over needs shard="params".')
+    if axis_name is None:
+        axis_name = ("host", "local") if over else "data"
+    if mesh is None and over:
+        mesh = hybrid_mesh()
+    elif mesh is None:
         checks.require(len(as_axes(axis_name)) == 1, "without a mesh, axis_name must be one name.")
         mesh = Mesh(in_network_order(jax.devices()), as_axes(axis_name))
     if not isinstance(loss_scaling, LossScaling):
         raise TypeError(f"data_parallel: loss_scaling must be a LossScaling, not {loss_scaling!r}.")
     checks.require(skip_nonfinite or spike_factor is None, "spike_factor needs skip_nonfinite.")
     axes = data_axes(mesh, axis_name)
+    checks.require(
+        set(over) <= set(axes), f"shard_over={shard_over!r} is not among the data axes {axes}."
+    )
     objective = Objective(
         caller=checks.caller(),
         loss_fn=loss_fn,
@@ -435,7 +448,7 @@ def data_parallel(
         objective,
         as_transform(stage),
         mesh,
-        shard=shard,
+        shard_axes=(() if shard == "none" else axes, (over or axes) if shard == "params" else ()),
         max_skips=max_skips if skip_nonfinite else None,
         skip_nonfinite=skip_nonfinite,
         spike_factor=spike_factor,

@@ -55,13 +55,13 @@ class _Length:
     def split(self, whole: int, part: int) -> tuple[Split, list[int]]:
         """The stages, and the names of their crossings."""
         sample = self.sample if whole != self.sample else 2 * self.sample
-        large, small = (self.traces.at_other_size(size, False) for size in (whole, sample))
+        large, small = (self.traces.at_other_size(size) for size in (whole, sample))
         comparison = Comparison(large, small, Sizes(whole, sample, part, part, is_final=False))
         zones = self.traces.zones(comparison, Knowledge.POSITION, varied=())
-        split = Split(zones, functools.partial(self.traces.at_other_size, part, False))
+        split = Split(zones, functools.partial(self.traces.at_other_size, part))
         values = [each.value for each in split.crossings]
         named = values if whole == self.sample else [comparison.values[x] for x in values]
-        return split, list(map(self.traces.at(self.sample, False).values.index, named))
+        return split, list(map(self.traces.at(self.sample).values.index, named))
 
 
 @jax.tree_util.register_dataclass
@@ -131,7 +131,7 @@ class Evaluation:
             traces = Traces(self._objective, self._function, inputs, batch, is_split=True)
             self._lengths[outline] = _Length(traces, max(size, 2), len(self._lengths))
         length = self._lengths[outline]
-        length.traces.at(size, False)  # so that an error in the function is raised as it is
+        length.traces.at(size)  # so that an error in the function is raised as it is
         if is_alone or self._per_batch or self._needs_its_batch(length):
             return self._by_itself(length, is_alone, inputs, batch)
         split, names = length.split(2 * length.sample, size)
@@ -158,7 +158,7 @@ class Evaluation:
 
     def _by_itself(self, length: _Length, is_alone: bool, inputs: Inputs, batch: Any) -> _Measured:
         size, traces = batch_size_of(_CALLER, batch), length.traces
-        graph = traces.at(size, False)
+        graph = traces.at(size)
         run = with_gathers(self._objective, lambda *given: run_graph(graph, jax.tree.leaves(given)))
         weights: list[Any]
         if is_alone:

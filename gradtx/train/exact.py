@@ -36,22 +36,22 @@ from gradtx.tree.shards import as_varying, gathered, own_shard
 def split_loss(traces: Traces, loop: Loop, size: int) -> Split:
     """The stages of a loss of `size` examples in all, or else `Unsplittable`."""
     objective, part = loop.objective, size // loop.parts
-    # A microbatch that spans the devices takes a run of examples from each.
-    run = size // objective.devices // objective.microbatches
+    # A microbatch that spans all devices takes a run of examples from each. Any other is one run.
+    run = part if loop.apart else size // objective.devices // objective.microbatches
     if not objective.axes and jax.sharding.get_abstract_mesh().size > 1:
         run = 1  # so that each device keeps its own examples, however they are sharded
-    comparison = traces.compared(size, part, run, loop.by_device)
+    comparison = traces.compared(size, part, run, loop.manual)
     zones, graph = traces.zones(comparison, Knowledge.BATCH), comparison.graph
     positions = jax.tree.leaves(traces.structure.unflatten(range(len(graph.outputs))).model_state)
     carried: list[int] = []
     if statistics := batch_statistics(zones, positions):
-        comparison = traces.compared(size, part, 1, loop.by_device)
+        comparison = traces.compared(size, part, 1, loop.manual)
         zones = traces.zones(comparison, Knowledge.BATCH, statistics=statistics)
         state = dict(zip(positions, traces.state_inputs(graph), strict=True))
         carried = running_averages(zones, state, loss_values(traces, graph))
     split = Split(
         zones,
-        functools.partial(traces.at_other_size, part, loop.by_device),
+        functools.partial(traces.at_other_size, part, loop.manual),
         losses=loss_values(traces, graph),
         carried=carried,
         is_batch_at_hand=not objective.mapped_axes,
@@ -125,12 +125,12 @@ class _Job:
         self._rows = [
             self.microbatches_of(local[each.value])
             if each.value in local and each.form == 1
-            else each.join.spread(array, loop.count, self.axes)
+            else loop.spread(each.join, array, self.axes)
             for each, array in zip(split.rows, rows, strict=True)
         ]
 
     def microbatches_of(self, leaf: Any) -> jax.Array:
-        return Join("rows", 0, self._sizes.run).spread(leaf, self._loop.count)
+        return self._loop.spread(Join("rows", 0, self._sizes.run), leaf)
 
     def joined(self, index: int, parts: jax.Array) -> jax.Array:
         return self._split.crossings[index].join.joined(parts, self.axes)
@@ -161,7 +161,7 @@ class _Job:
         crossings, live = self._split.crossings, self._split.live
         others = [i for i in range(len(crossings)) if i not in live and i not in known]
         pairs = zip(live, cotangents, strict=True)
-        rows = [crossings[i].join.spread(x, self._loop.count, self.axes) for i, x in pairs]
+        rows = [self._loop.spread(crossings[i].join, x, self.axes) for i, x in pairs]
         sums = self._run(live, others, rows)
         stacked = zip([*live, *others], [*sums.parts.live, *sums.parts.others], strict=True)
         return sums, {index: parts for index, parts in stacked if index not in known}

@@ -14,9 +14,10 @@ from gradtx.base.numerics import divide_or
 from gradtx.data import batch_size_of, check_divides
 from gradtx.jaxprs.equations import named_axes, user_line
 from gradtx.jaxprs.joins import Join
-from gradtx.jaxprs.searches import places_arrays_on
+from gradtx.jaxprs.searches import placing_nodes
 from gradtx.jaxprs.split import Unsplittable
 from gradtx.optimizers.gradient_noise import PartSquares
+from gradtx.sharding.mesh import size_of
 from gradtx.train.accumulated import Accumulated
 from gradtx.train.averaged import averaged, shares_of
 from gradtx.train.exact import exact, split_loss
@@ -124,7 +125,8 @@ def _accumulate(
         objective.devices if objective.mapped_axes else 1
     )
     check_divides(objective.caller, size, objective.devices, objective.microbatches)
-    loop = Loop(objective, by_device=objective.span_devices is False and objective.mesh is not None)
+    by_device = objective.span_devices is False and objective.mesh is not None
+    loop = Loop(objective, objective.axes if by_device else ())
     is_averaged = objective.loss_per_microbatch or objective.span_devices is False
     is_split = objective.microbatches > 1 and not is_averaged
     traces = Traces(objective, objective, inputs, batch, is_split=is_split)
@@ -132,15 +134,15 @@ def _accumulate(
         is_averaged = _has_collectives(objective, traces, size // loop.parts)
     elif not is_averaged and (objective.microbatches > 1 or objective.measures_noise):
         try:
-            traces.at(size, False)
+            traces.at(size)
         except Exception as error:
             error.add_note("The loss gets the whole batch, also where it runs in microbatches.")
             raise
     split = None
-    if not is_averaged and _gains_by_device(objective, traces, inputs, size):
+    if not is_averaged and (own := _loop_apart(objective, traces, inputs, size)):
         # Inside `shard_map` a model may trace differently. It then runs on global arrays.
         with contextlib.suppress(Unsplittable):
-            split, loop = split_loss(traces, own := Loop(objective, by_device=True), size), own
+            split, loop = split_loss(traces, own, size), own
     if objective.measures_noise and loop.parts < 2:
         raise ValueError(
             f"{objective.caller}: the noise is measured between the parts of a batch, and there "
@@ -153,21 +155,31 @@ def _accumulate(
     return exact(traces, loop, split or split_loss(traces, loop, size), inputs, batch, loss_scale)
 
 
-def _gains_by_device(objective: Objective, traces: Traces, inputs: Inputs, size: int) -> bool:
-    """Whether each device should run its own microbatches, to spare reductions or for the noise."""
+def _loop_apart(objective: Objective, traces: Traces, inputs: Inputs, size: int) -> Loop | None:
+    """A loop in which each replica of the weights runs its own microbatches, if that can be done.
+
+    It spares reductions over the replicas, and gives the noise estimate more parts.
+    """
     if objective.mesh is None or (objective.microbatches == 1 and not objective.measures_noise):
-        return False
-    needs_all = objective.span_devices or objective.is_fsdp or objective.explicit_sharding
-    if needs_all or objective.devices == 1 or trained_leaves(inputs.model_state):
-        return False
-    program = traces.at(size, False).program
-    return not traces.names_data_axes and not places_arrays_on(program, objective.axes)
+        return None
+    replicas = objective.replica_axes
+    needs_all = objective.span_devices or objective.explicit_sharding
+    if needs_all or size_of(replicas, objective.mesh.shape) == 1:
+        return None
+    placing = placing_nodes(traces.at(size), replicas)
+    if traces.names_data_axes or trained_leaves(inputs.model_state):
+        return None
+    if placing and not (
+        objective.is_fsdp and all(x.name == "sharding_constraint" for x in placing)
+    ):
+        return None
+    return Loop(objective, replicas, uses_vmap=bool(placing))
 
 
 def _has_collectives(objective: Objective, traces: Traces, size: int) -> bool:
     """Whether a mapped loss talks to the other devices, and so is written for one device's part."""
     at = traces.at if objective.microbatches == 1 else traces.at_other_size
-    for node in at(size, False).nodes:
+    for node in at(size).nodes:
         if node.name != "axis_index" and named_axes(node.eqn) & set(objective.axes):
             if objective.microbatches == 1:
                 return True

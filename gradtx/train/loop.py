@@ -1,6 +1,7 @@
 """The loop over microbatches, which adds up their gradients and reduces them over devices once."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_trainable, widen
+from gradtx.jaxprs.joins import Join
+from gradtx.sharding.mesh import size_of
 from gradtx.train.accumulators import Accumulators, Microbatch, Part
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.tracing import in_shard_map, with_gathers
 from gradtx.train.trained import trained_leaves
 from gradtx.tree.norms import norm_of_leaves
-from gradtx.tree.shards import MeshAxes, varying_axes
+from gradtx.tree.shards import MeshAxes, spec_of, varying_axes
 
 type Grads = list[jax.Array]
 
@@ -39,17 +42,30 @@ class Loop:
     """Where the microbatches run.
 
     Attributes:
-        by_device: Whether each device of the mesh runs its own inside `shard_map`. The gradient is
-            then reduced once, after the loop. Otherwise each microbatch spans the devices.
+        apart: The mesh axes along which devices run microbatches of their own, and reduce the
+            gradient once, after the loop. Each microbatch spans the other data axes.
+        uses_vmap: Whether they do so under `vmap`, and not in `shard_map`. Only that allows a
+            loss with sharding constraints on those axes, but XLA partitions convolutions badly.
     """
 
     objective: Objective
-    by_device: bool
+    apart: MeshAxes = ()
+    uses_vmap: bool = False
+
+    @property
+    def manual(self) -> MeshAxes:
+        """The axes of the loop's `shard_map`."""
+        return () if self.uses_vmap else self.apart
+
+    @property
+    def spanned(self) -> MeshAxes:
+        return tuple(axis for axis in self.objective.axes if axis not in self.apart)
 
     @property
     def count(self) -> int:
         """How many microbatches the caller's arrays hold."""
-        return self.objective.microbatches * (self.objective.devices if self.by_device else 1)
+        sizes = self.objective.mesh.shape if self.objective.mesh else {}
+        return self.objective.microbatches * size_of(self.apart, sizes)
 
     @property
     def parts(self) -> int:
@@ -74,24 +90,65 @@ class Loop:
         Where the caller is mapped, the gradient is still this device's own.
         """
         each = Microbatch(rows, self.numbers(), cotangents, is_empty)
-        if not self.by_device:
-            return self._run(with_gathers(self.objective, part), inputs, shared, each)
-        axes, shards = self.objective.axes, self.objective.shards or ()
+        part = with_gathers(self.objective, part, self.apart) if self.spanned else part
+        if not self.apart:
+            return self._run(part, inputs, shared, each)
+        run = functools.partial(self._run, part)
+        sums = (self._in_vmap if self.uses_vmap else self._in_shard_map)(run, inputs, shared, each)
+        return sums._replace(grads=sums.grads and self._reduced(sums.grads, inputs.params))
+
+    def spread(self, join: Join, whole: Any, axes: MeshAxes = ()) -> jax.Array:
+        """Each microbatch's rows of an array, on the devices that will run it."""
+        parts = join.spread(whole, self.count, axes)
+        if not (self.apart and self.spanned and join.kind == "rows"):
+            return parts
+        free: list[Any] = [jax.P.UNCONSTRAINED] * (parts.ndim - 1)
+        free[join.axis] = self.spanned
+        return jax.lax.with_sharding_constraint(parts, jax.P(self.apart, *free))
+
+    def _in_shard_map(
+        self, run: Callable[..., Sums], inputs: Inputs, shared: PyTree, each: Microbatch
+    ) -> Sums:
+        def on_device(*given: Any) -> Sums:
+            sums = run(*given)
+            return sums._replace(grads=jax.tree.map(lambda grad: grad[None], sums.grads))
+
+        whole, own = jax.P(), jax.P(self.apart)
+        return in_shard_map(on_device, self.apart, (whole, whole, own), own)(inputs, shared, each)
+
+    def _in_vmap(
+        self, run: Callable[..., Sums], inputs: Inputs, shared: PyTree, each: Microbatch
+    ) -> Sums:
+        count = self.objective.microbatches
+        each = jax.tree.map(lambda x: x.reshape(self.count // count, count, *x.shape[1:]), each)
+        sums = jax.vmap(run, (None, None, 0), spmd_axis_name=self.apart)(inputs, shared, each)
+        others = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), sums._replace(grads=None))
+        return others._replace(grads=sums.grads)
+
+    def _reduced(self, grads: Grads, params: PyTree) -> Grads:
+        """The sums over the first axis, each scattered into the optimizer's shards if it can be."""
+        axes, shards = self.apart, self.objective.shards
+        if shards is None:
+            return [grad.sum(0) for grad in grads]
+        stored = self.objective.trained_splits(params)
         scattered = {
-            index: split.index(axes) for index, split in enumerate(shards) if axes in split
+            leaf: axis
+            for leaf, pair in enumerate(zip(stored, shards, strict=True))
+            for axis, (before, after) in enumerate(zip(*pair, strict=True))
+            if before + axes == after
         }
 
-        def on_device(*given: Any) -> Sums:
-            sums = self._run(part, *given)
-            return sums._replace(grads=sums.grads and _reduced(sums.grads, axes, scattered))
+        def reduce(grads: Grads) -> Grads:
+            scatter = functools.partial(jax.lax.psum_scatter, axis_name=axes, tiled=True)
+            sums = jax.lax.psum({i: x[0] for i, x in enumerate(grads) if i not in scattered}, axes)
+            sums |= {i: scatter(grads[i][0], scatter_dimension=a) for i, a in scattered.items()}
+            return [sums[leaf] for leaf in range(len(grads))]
 
-        whole, own = jax.P(), jax.P(axes)
-        specs = [
-            jax.P(*[None] * scattered[index], axes) if index in scattered else whole
-            for index in range(len(trained_leaves(inputs.params)))
-        ]
-        outs = Sums(own, None if cotangents is None else specs, own, own)  # type: ignore[arg-type]
-        return in_shard_map(on_device, axes, (whole, whole, own), outs)(inputs, shared, each)
+        ins = [spec_of((axes, *split)) for split in stored]
+        outs = [spec_of((shards if i in scattered else stored)[i]) for i in range(len(grads))]
+        # With any axis left Auto, XLA would gather along it before it scatters.
+        every_axis = jax.sharding.get_abstract_mesh().axis_names
+        return in_shard_map(reduce, every_axis, (ins,), outs)(grads)
 
     def _run(
         self, part: Callable[..., Part], inputs: Inputs, shared: PyTree, each: Microbatch
@@ -104,7 +161,9 @@ class Loop:
 
             return Sums(self._scan(forward, inputs.model_state, each.row)[1])
         objective, weights = self.objective, trained_leaves(inputs.params)
-        splits = None if self.by_device else objective.shards
+        splits = objective.shards
+        if self.apart:
+            splits = objective.trained_splits(inputs.params) if self.spanned else None
         row = jax.tree.map(lambda x: x[0], each.row)
         accumulators = Accumulators(objective, part, inputs, shared, row, splits)
 
@@ -132,16 +191,6 @@ class Loop:
             return jax.lax.scan(body, carry, rows)
         carry, results = body(carry, jax.tree.map(lambda x: x[0], rows))
         return carry, jax.tree.map(lambda x: jnp.asarray(x)[None], results)
-
-
-def _reduced(grads: Grads, axes: MeshAxes, scattered: dict[int, int]) -> Grads:
-    whole = jax.lax.psum({i: grad for i, grad in enumerate(grads) if i not in scattered}, axes)
-    return [
-        jax.lax.psum_scatter(grad, axes, scatter_dimension=scattered[i], tiled=True)
-        if i in scattered
-        else whole[i]
-        for i, grad in enumerate(grads)
-    ]
 
 
 def noise_norm(

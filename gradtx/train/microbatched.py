@@ -72,7 +72,7 @@ def _exact(call: Callable[..., PyTree], weights: list[Any], batch: PyTree, least
     traces = Traces(
         objective, functools.partial(objective.call, call), Inputs(weights), batch, is_split=True
     )
-    traces.at(size, False)  # so that an error in the function is raised as it is
+    traces.at(size)  # so that an error in the function is raised as it is
     comparison = traces.compared(size, size // count, 1)
     # The caller may differentiate by the batch too, or by any array that `fn` closes over.
     given = [x for x in comparison.graph.values if isinstance(x.constant, jax.core.Tracer)]

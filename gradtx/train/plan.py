@@ -9,7 +9,8 @@ import jax
 
 from gradtx.base import PyTree
 from gradtx.jaxprs.searches import flops
-from gradtx.sharding.programs import bytes_sent, peak_bytes
+from gradtx.sharding.programs import bytes_between_hosts, bytes_sent, peak_bytes
+from gradtx.sharding.topology import host_of
 from gradtx.train.accumulated import Report
 from gradtx.train.frozen import unfrozen_scope
 from gradtx.train.state import TrainState
@@ -30,6 +31,7 @@ class Plan:
         held: The state, between steps.
         peak: All that is alive at the worst moment of a step.
         sent: The buffers of one step's collectives, with an all-reduce's counted twice.
+        sent_between_hosts: A device's share of those that leave its host or TPU slice.
         capacity: The memory that JAX may use on a device, if that is known.
         replicated: By path, the large arrays of the state that every device holds whole.
         gradient_flops: The arithmetic of the matrix products and convolutions in a step's
@@ -45,6 +47,7 @@ class Plan:
     held: int
     peak: int
     sent: int
+    sent_between_hosts: int
     capacity: int | None
     replicated: dict[str, int]
     gradient_flops: int
@@ -139,6 +142,7 @@ def plan_of(
         held=held,
         peak=peak,
         sent=bytes_sent(compiled),
+        sent_between_hosts=bytes_between_hosts(compiled, list(map(host_of, devices))),
         capacity=_capacity(device),
         replicated={
             path: sizes[path] for path in whole if mesh.size > 1 and sizes[path] >= _LARGE * held

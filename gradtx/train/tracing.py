@@ -58,10 +58,15 @@ class Traces:
         self._summed = [index for n, index in enumerate(self.trained) if n not in overwritten]
         self.structure: Any = None
         self.names_data_axes = False
-        self.at = functools.cache(self._traced)
+        self._graphs: dict[tuple[int, MeshAxes], Graph] = {}
 
-    def _traced(self, size: int, on_one_device: bool = False) -> Graph:
-        """The graph for `size` examples, as global arrays or inside `shard_map`."""
+    def at(self, size: int, manual: MeshAxes = ()) -> Graph:
+        """The graph for `size` examples, as global arrays or in a `shard_map` over some axes."""
+        if (size, manual) not in self._graphs:
+            self._graphs[size, manual] = self._traced(size, manual)
+        return self._graphs[size, manual]
+
+    def _traced(self, size: int, manual: MeshAxes) -> Graph:
         batch = jax.tree.map(lambda x: x.update(shape=(size, *x.shape[1:])), self._batch)
         axes = self._objective.axes if self._objective.mesh else ()
         found: list[tuple[Graph, Any]] = []
@@ -72,22 +77,22 @@ class Traces:
             with setting(IS_SPLIT, self._is_split):
                 found.append(traced(self._function, *types, **options))
 
-        if not on_one_device:
+        if not manual:
             trace(axis_env=[(axis, 1) for axis in axes])
-        elif set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes):  # called by the loop
+        elif set(manual) <= set(jax.sharding.get_abstract_mesh().manual_axes):  # called by the loop
             trace()
         else:
-            jax.make_jaxpr(in_shard_map(trace, axes, (), None))()
+            jax.make_jaxpr(in_shard_map(trace, manual, (), None))()
         ((graph, self.structure),) = found
-        if on_one_device or not named_axes(graph.program) & set(axes):
+        if manual or not named_axes(graph.program) & set(axes):
             return graph
         self.names_data_axes = True
         apply = functools.partial(_on_one_device, axes)
         return traced(lambda x: run_graph(graph, x, apply), [x.aval for x in graph.inputs])[0]
 
-    def at_other_size(self, size: int, on_one_device: bool = False) -> Graph:
+    def at_other_size(self, size: int, manual: MeshAxes = ()) -> Graph:
         try:
-            return self.at(size, on_one_device)
+            return self.at(size, manual)
         except _OTHER_SIZE as error:
             raise Unsplittable(
                 f"the function fails on a batch of {size} examples, with the error above. Take "
@@ -109,10 +114,10 @@ class Traces:
         weights = [comparison.graph.inputs[index] for index in self._summed]
         return Zones(comparison, places, weights, knowledge, **options)
 
-    def compared(self, whole: int, part: int, run: int, on_one_device: bool = False) -> Comparison:
+    def compared(self, whole: int, part: int, run: int, manual: MeshAxes = ()) -> Comparison:
         """JAX leaves out some operations for a single example, so the smaller trace has several."""
         sample = part if 1 < part != whole else 2 if whole != 2 else 4
-        graphs = self.at_other_size(whole, False), self.at_other_size(sample, on_one_device)
+        graphs = self.at_other_size(whole), self.at_other_size(sample, manual)
         return Comparison(*graphs, Sizes(whole, sample, part, run))
 
 
@@ -137,9 +142,12 @@ def _on_one_device(axes: MeshAxes, node: Node, args: list[Any]) -> list[Any]:
 
 
 def with_gathers(
-    objective: Objective, function: Callable[[Inputs, PyTree], PyTree]
+    objective: Objective, function: Callable[[Inputs, PyTree], PyTree], mapped: MeshAxes = ()
 ) -> Callable[[Inputs, PyTree], PyTree]:
-    """`function(inputs, data)`, with FSDP's weights gathered where they are used."""
+    """`function(inputs, data)`, with FSDP's weights gathered where they are used.
+
+    The caller maps it over the axes `mapped`, so they are left out of its sharding constraints.
+    """
     if not objective.mesh or not objective.is_fsdp or objective.explicit_sharding:
         return function
     has_model_axes = objective.mesh.size > objective.devices
@@ -153,7 +161,7 @@ def with_gathers(
         origins += [Weight()] * len(jax.tree.leaves(inputs.loss_args))
         origins += [DATA] * len(jax.tree.leaves(data))
         graph, structure = traced(function, inputs, data)
-        apply = Gathering(graph, origins, has_model_axes)
+        apply = Gathering(graph, origins, has_model_axes, mapped)
         return structure.unflatten(run_graph(graph, jax.tree.leaves((inputs, data)), apply))
 
     return gathering

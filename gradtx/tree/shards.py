@@ -39,6 +39,12 @@ def mesh_axes_of(split: Sequence[MeshAxes]) -> MeshAxes:
     return tuple(sorted((axis for axes in split for axis in axes), key=str))
 
 
+def axes_named_by(sharding: Any) -> set[Any]:
+    """The mesh axes in a spec or a named sharding. Anything else names none."""
+    spec = getattr(sharding, "spec", sharding)
+    return set(jax.tree.leaves(tuple(spec))) if isinstance(spec, PartitionSpec) else set()
+
+
 def whole_shape(shape: Sequence[int], split: Split) -> tuple[int, ...]:
     """The shape of the leaf of which a shard has `shape`."""
     counts = {axis: jax.lax.axis_size(axes) for axis, axes in enumerate(split) if axes}
