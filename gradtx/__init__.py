@@ -58,11 +58,12 @@ from gradtx.schedules.warmup import join_schedules, warmup_constant_schedule, wi
 from gradtx.sharding.compile_only import compile_only_devices
 from gradtx.sharding.topology import hybrid_mesh
 from gradtx.sharding.zero import shard_optimizer, state_specs
-from gradtx.train.data_parallel import DataParallel, data_parallel
+from gradtx.train.data_parallel import data_parallel
 from gradtx.train.microbatched import microbatched
 from gradtx.train.plan import Plan
 from gradtx.train.pmap import replicate, split_batch, unreplicate
 from gradtx.train.state import TrainState
+from gradtx.train.trainer import DataParallel
 from gradtx.train.value_and_grad import value_and_grad
 from gradtx.tree import Axes
 from gradtx.tree.axis_spec import find_axes

@@ -1,0 +1,334 @@
+"""What `data_parallel` returns: the calls that users make, from the host's side."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from gradtx.base import PyTree, Transform, checks
+from gradtx.base.dtypes import is_trainable, widen_tree
+from gradtx.data import batch_size_of, check_divides
+from gradtx.precision.storage import collecting_narrowed
+from gradtx.sharding.hosts import put
+from gradtx.sharding.placement import Placement, given_splits
+from gradtx.train.arguments import (
+    checked_keywords,
+    checked_model,
+    donatable,
+    in_place_of,
+    refuse_first_rate,
+    refuse_loss_scaling,
+    shape_of,
+)
+from gradtx.train.evaluation import Evaluation
+from gradtx.train.feeder import Feeder
+from gradtx.train.monitor import Monitor
+from gradtx.train.objective import Inputs, Objective
+from gradtx.train.parameters import refuse_donated
+from gradtx.train.plan import Plan, plan_of
+from gradtx.train.state import TrainState, first_state
+from gradtx.train.step import Training
+from gradtx.tree import Axes, FlatTree, Keys
+from gradtx.tree.axis_spec import collecting_declarations
+from gradtx.tree.layouts import read_layouts
+from gradtx.tree.shards import MeshAxes, with_auto_axes
+
+Keywords = Mapping[str, Any] | None
+
+
+class DataParallel:
+    """What `data_parallel` returns. It also unpacks as `init, step`.
+
+    Attributes:
+        mesh: The devices that the step runs on.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        tx: Transform,
+        mesh: Mesh,
+        *,
+        shard_axes: tuple[MeshAxes, MeshAxes],
+        max_skips: int | None,
+        **settings: Any,
+    ) -> None:
+        self.mesh, self._objective, self._tx, self._shard_axes = mesh, objective, tx, shard_axes
+        self._first_state = functools.partial(first_state, tx, settings["loss_scaling"])
+        self._new_training = functools.partial(Training, tx=tx, **settings)
+        on_cpus = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+        self._monitor = Monitor(max_skips, on_cpus)
+        self._feeder = Feeder("data_parallel", mesh, objective.axes)
+        self._trainings: dict[Hashable, list[Training]] = {}
+        # The arrays of the state that the last step returned, which need no second look.
+        self._latest: tuple[Training | None, list[Any]] = None, []
+        # Only a few, since a function that is written inline is a new one on every call.
+        self._evaluation = functools.lru_cache(4)(
+            lambda training, *given: Evaluation(training.objective, *given)
+        )
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        return iter((self.init, self.step))
+
+    def init(self, params: PyTree, *, model_state: PyTree = None, key: Any = None) -> TrainState:
+        """The first state, built in place on the mesh. The given arrays stay usable.
+
+        Args:
+            params: The parameters. Shardings that they have, or that their Flax boxes name, are
+                kept. A function that returns them is run straight into their shards. From
+                `jax.ShapeDtypeStruct`s it makes a state of those, and allocates nothing.
+            model_state: What the model changes by itself, such as batch statistics. `loss_fn`
+                then gets `model_state=` and returns the new one after the loss. Typed random
+                keys in it, such as NNX's, are varied for each step.
+            key: A random key. `loss_fn` then gets `key=`, a new one for each step.
+        """
+        make = params if callable(params) and jax.tree_util.all_leaves([params]) else None
+        if make is not None:
+            params = jax.eval_shape(with_auto_axes(make, self.mesh.abstract_mesh, jax.P()))
+        given = checked_model(params, model_state, key)
+        leaves = jax.tree.leaves(given)
+        shapes = jax.eval_shape(self._first_state, *jax.tree.map(shape_of, given))
+        refuse_loss_scaling(shapes.opt_state)
+        training = self._training(shapes, given[0])
+        shardings = training.shardings
+        if make is None and any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+            return jax.tree.map(shape_of, shapes, shardings)
+        model = jax.tree.map(put, given[1:], (shardings.model_state, shardings.key))
+        arrays = None if make else jax.tree.map(put, given[0], shardings.params)
+        build = training.on_mesh(
+            lambda arrays, model: self._first_state(make() if make else arrays, *model), shardings
+        )
+        is_traced = checks.is_traced(*leaves)
+        if is_traced and set(self.mesh.auto_axes) - set(self._objective.axes):
+            # A tracer does not show its split over an Auto model axis. The first step will see it.
+            shardings = shardings._replace(params=None, master=None)
+        with contextlib.nullcontext() if is_traced else jax.set_mesh(self.mesh):
+            state = jax.jit(build, out_shardings=shardings)(arrays, model)
+        refuse_first_rate(state.opt_state)
+        return state
+
+    def step(
+        self,
+        state: TrainState,
+        batch: PyTree,
+        *,
+        loss_args: Keywords = None,
+        tx_args: Keywords = None,
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """Train on one batch. The old state's buffers are reused, so keep only the new one.
+
+        Args:
+            state: The current state.
+            batch: The global batch, as NumPy or JAX arrays. With several processes, each passes
+                its own examples.
+            loss_args: Keywords for `loss_fn`, such as class weights or another network's
+                parameters: numbers and trees of arrays, which are never cut up. New values
+                compile nothing. `weight_fn` gets those that it names.
+            tx_args: Keywords for the optimizer's `update`, such as `value` for
+                `optax.contrib.reduce_on_plateau`.
+
+        Returns:
+            The new state, and a dict with `loss`, `loss/<name>` for each named term, `grad_norm`,
+            all that `gradtx.metrics` gives, `skipped`, `skipped_in_a_row`, `loss_scale` if it is in
+            use, and the loss's auxiliary outputs: a dict's entries by name, anything else as `aux`.
+            An entry with the name of one of the step's own, such as `loss`, becomes `aux/loss`.
+
+        Raises:
+            FloatingPointError: If the last `max_skips` steps were all skipped, or the optimizer
+                made an update that is not finite. `state` is intact.
+        """
+        structure: Any
+        leaves, structure = jax.tree.flatten(state)
+        training, latest = self._latest
+        is_latest = (
+            training is not None
+            and structure == training.structure
+            and all(ref() is leaf for ref, leaf in zip(latest, leaves, strict=True))
+            and not leaves[0].is_deleted()
+        )
+        others = jax.tree.leaves((batch, loss_args, tx_args))
+        is_traced = checks.is_traced(*others, *(() if is_latest else leaves))
+        with contextlib.nullcontext() if is_traced else jax.set_mesh(self.mesh):
+            batch = self._feeder.batch(batch, self._objective.microbatches)
+            if training is None or not is_latest:
+                training = self._training_of(state)
+                leaves = donatable(leaves, jax.tree.leaves(training.shardings))
+            keywords = checked_keywords(loss_args, tx_args, self.mesh, leaves)
+            if is_traced:
+                leaves, metrics, _ = training.jitted(leaves, batch, *keywords, np.False_)
+                return jax.tree.unflatten(structure, leaves), metrics
+            self._monitor.before_step(state)
+            if (has_failed := self._monitor.has_failed) is None:
+                has_failed = put(np.False_, training.placement.replicated)
+            leaves, metrics, has_failed = training.jitted(leaves, batch, *keywords, has_failed)
+        self._monitor.after_step(has_failed)
+        self._latest = training, list(map(weakref.ref, leaves))
+        return jax.tree.unflatten(structure, leaves), metrics
+
+    def lower(
+        self,
+        state: TrainState,
+        batch: PyTree,
+        *,
+        loss_args: Keywords = None,
+        tx_args: Keywords = None,
+    ) -> jax.stages.Lowered:
+        """The step as a program to inspect, as in `dp.lower(state, batch).compile().as_text()`.
+
+        Only shapes are used, so `jax.eval_shape(dp.init, shapes)` will do for the state, and
+        nothing is allocated. `batch` has the size of the global batch.
+        """
+        training, (state, *rest) = self._described(state, batch, loss_args, tx_args)
+        has_failed = shape_of(np.False_, training.placement.replicated)
+        with jax.set_mesh(self.mesh):
+            return training.jitted.lower(jax.tree.leaves(state), *rest, has_failed)
+
+    def _described(
+        self, state: TrainState, batch: PyTree, loss_args: Keywords, tx_args: Keywords
+    ) -> tuple[Training, tuple[Any, ...]]:
+        """The step, and the shapes and shardings of its arguments."""
+        training, size = self._training_of(state), batch_size_of("data_parallel", batch)
+        check_divides(
+            "data_parallel",
+            size,
+            self._objective.devices,
+            self._objective.microbatches,
+        )
+
+        def described(leaf: Any) -> jax.ShapeDtypeStruct:
+            own = getattr(leaf, "sharding", None)
+            return shape_of(
+                leaf,
+                own if getattr(own, "mesh", None) == self.mesh else training.placement.replicated,
+            )
+
+        return training, (
+            jax.tree.map(shape_of, state, training.shardings),
+            jax.tree.map(lambda leaf: shape_of(leaf, self._feeder.sharding), batch),
+            *jax.tree.map(described, (dict(loss_args or {}), dict(tx_args or {}))),
+        )
+
+    def plan(
+        self,
+        params: PyTree,
+        batch: PyTree,
+        *,
+        model_state: PyTree = None,
+        key: Any = None,
+        loss_args: Keywords = None,
+        tx_args: Keywords = None,
+    ) -> Plan:
+        """What a step will cost each device, and whether it fits. Print the result.
+
+        It compiles the step and allocates nothing, so the mesh may be of `compile_only_devices`.
+
+        Args:
+            params: The parameters or their shapes, or a function that returns them, as for `init`.
+            batch: A global batch, or its shapes. The other arguments are `init`'s and `step`'s.
+        """
+        if callable(params) and jax.tree_util.all_leaves([params]):
+            params = jax.eval_shape(with_auto_axes(params, self.mesh.abstract_mesh, jax.P()))
+        params = jax.tree.map(lambda x: shape_of(x, getattr(x, "sharding", None)), params)
+        state = self.init(params, model_state=model_state, key=key)
+        lowered = self.lower(state, batch, loss_args=loss_args, tx_args=tx_args)
+        training, arguments = self._described(state, batch, loss_args, tx_args)
+        return plan_of(training, lowered.compile(), *arguments)
+
+    def evaluate(
+        self,
+        state: TrainState,
+        batches: Iterable[PyTree],
+        eval_fn: Callable[..., PyTree] | None = None,
+        *,
+        loss_args: Keywords = None,
+        params: PyTree = None,
+        per_batch: bool = False,
+    ) -> PyTree:
+        """What `eval_fn` would give on all the examples of batches of any sizes, as NumPy values.
+
+        Args:
+            state: The state to evaluate. It stays usable.
+            batches: The batches, as for `step`, but with any number of examples.
+            eval_fn: `eval_fn(params, batch)` returns any tree of arrays, such as a perplexity or a
+                median. It gets `model_state=` if the state has one, and no key. By default it is
+                `loss_fn`.
+            loss_args: Keywords for it, as in `step`.
+            params: Others in place of the state's, such as `averaged_params(state)`. They are
+                cast to its dtypes.
+            per_batch: Whether you mean the weighted mean of the batches' values, as for a
+                contrastive loss.
+        """
+        if hasattr(batches, "shape") or hasattr(batches, "keys") or isinstance(batches, tuple):
+            raise TypeError(
+                "data_parallel: evaluate takes a list or iterator of batches. "
+                "Pass [batch], or gradtx.minibatches(data, size, shuffle=False)."
+            )
+        if eval_fn is None and (state.model_state is not None or state.key is not None):
+            raise TypeError(
+                "data_parallel: evaluate needs an eval_fn, since loss_fn would run in training "
+                "mode. Pass one with dropout off and stored batch statistics. If it needs a "
+                "random key, pass that in loss_args."
+            )
+        training = self._training_of(state)
+        shardings = training.shardings.params, training.shardings.model_state
+        params = state.params if params is None else in_place_of(state.params, params)
+        model = jax.tree.map(put, (params, state.model_state), shardings)
+        keywords, _ = checked_keywords(loss_args, None, self.mesh, [])
+        inputs = Inputs(model[0], model[1], loss_args=keywords)
+        return self._evaluation(training, eval_fn, per_batch)(
+            inputs, self._feeder.whole_batches(batches)
+        )
+
+    def _training_of(self, state: TrainState) -> Training:
+        if not isinstance(state, TrainState):
+            raise TypeError(
+                f"data_parallel: expected the state that init returned, not a "
+                f"{type(state).__name__}. Call state = dp.init(params), then dp.step(state, batch)."
+            )
+        for leaf in jax.tree.leaves(state):
+            refuse_donated("data_parallel", leaf)
+        return self._training(jax.tree.map(shape_of, state), state.params, is_new=False)
+
+    def _training(self, shapes: TrainState, params: PyTree, *, is_new: bool = True) -> Training:
+        """The step for a state of these shapes, whose parameters are placed like `params`."""
+        outline = jax.tree.structure(shapes), tuple(leaf.shape for leaf in jax.tree.leaves(shapes))
+        known, splits = (
+            self._trainings.setdefault(outline, []),
+            given_splits(FlatTree(params), self.mesh),
+        )
+        for training in reversed(known):
+            # Within a run, a leaf that has lost its placement gets it back.
+            pairs = zip(splits.values(), training.objective.splits, strict=True)
+            is_run = not is_new and all(not any(split) or split == own for split, own in pairs)
+            if is_run or splits == training.placement.splits:
+                return training
+        with collecting_declarations() as declared, collecting_narrowed() as narrowed:
+            jax.eval_shape(lambda params: self._tx.init(widen_tree(params)), shapes.params)
+        tree = FlatTree(shapes.params)
+        said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
+        axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
+        placement = Placement(self.mesh, tree, splits, axes, *self._shard_axes)
+        known.append(self._placed(shapes, placement, narrowed))
+        return known[-1]
+
+    def _placed(self, shapes: TrainState, placement: Placement, narrowed: set[Keys]) -> Training:
+        shardings = jax.tree.map(lambda _: placement.replicated, shapes)._replace(
+            params=placement.of_params(shapes.params, placement.stored_split),
+            opt_state=placement.of_state(shapes.opt_state),
+            master=placement.of_params(shapes.master, placement.split),
+        )
+        params = placement.params.arrays()
+        trained = [keys for keys, leaf in params.items() if is_trainable(leaf)]
+        objective = replace(
+            self._objective,
+            splits=[placement.stored_split(keys) for keys in params],
+            shards=[placement.split(keys) for keys in trained],
+            narrow=frozenset(index for index, keys in enumerate(trained) if keys in narrowed),
+        )
+        return self._new_training(objective=objective, placement=placement, shardings=shardings)
