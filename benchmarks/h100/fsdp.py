@@ -48,14 +48,14 @@ class Cost(NamedTuple):
     conditionals: int
 
 
-def _optimizer(library: Any) -> Any:
+def optimizer(library: Any) -> Any:
     return library.chain(library.clip_by_global_norm(1.0), library.adamw(1e-3))
 
 
 def trainer(case: Case, mesh: Mesh) -> tuple[gradtx.DataParallel, Any]:
     """gradtx's step, and the model's shapes."""
     shapes, loss_fn = case.build(lambda x, *names: x)
-    tx = _optimizer(gradtx)
+    tx = optimizer(gradtx)
     return gradtx.data_parallel(loss_fn, tx, mesh, case.microbatches, shard="params"), shapes
 
 
@@ -73,7 +73,7 @@ def by_hand(case: Case, mesh: Mesh, batch: Any) -> jax.stages.Traced:
         return x if is_traced_for_shapes else jax.lax.with_sharding_constraint(x, spec)
 
     boxed, loss_fn = case.build(pin)
-    params, tx = nn.unbox(boxed), _optimizer(optax)
+    params, tx = nn.unbox(boxed), optimizer(optax)
     names = jax.tree.leaves(nn.get_partition_spec(boxed)) if case.model_axis > 1 else None
 
     def sharding(leaf: Any, given: Any) -> NamedSharding:

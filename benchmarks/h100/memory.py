@@ -54,21 +54,29 @@ def step_cost(name: str, form: str) -> optimizers.Cost:
     return optimizers.cost_of(gradtx, *stored_as(form, OPTIMIZERS[name], shapes))
 
 
-def plan(name: str, form: str, case: fsdp.Case) -> gradtx.Plan:
+SEVENTY = fsdp.Case(functools.partial(decoder.plain, width=8192, hidden=28672, layers=72), 8)
+
+
+def trainer(name: str, form: str, case: fsdp.Case) -> tuple[gradtx.DataParallel, Any]:
     shapes, loss_fn = case.build(lambda x: x)
     tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), OPTIMIZERS[name])
     tx, shapes = stored_as(form, tx, shapes)
-    dp = gradtx.data_parallel(loss_fn, tx, fsdp.mesh_of(case), case.microbatches, shard="params")
+    mesh = fsdp.mesh_of(case)
+    return gradtx.data_parallel(loss_fn, tx, mesh, case.microbatches, shard="params"), shapes
+
+
+def plan(name: str, form: str, case: fsdp.Case) -> gradtx.Plan:
+    dp, shapes = trainer(name, form, case)
     return dp.plan(shapes, fsdp.batch_of(case))
 
 
-def _largest(name: str, form: str, devices: int) -> str:
+def _largest(name: str, form: str, devices: int, microbatches: int) -> str:
     width, hidden = SIZES[devices]
 
     @functools.cache
     def with_layers(layers: int) -> gradtx.Plan:
         build = functools.partial(decoder.plain, width=width, hidden=hidden, layers=layers)
-        return plan(name, form, fsdp.Case(build, devices))
+        return plan(name, form, fsdp.Case(build, devices, microbatches))
 
     # The peak is nearly linear in the layers, so interpolation ends in a few steps.
     fits, exceeds = 8, 160
@@ -112,7 +120,18 @@ def peaks() -> str:
     return table(["Peak, GB", "Optax by hand", *FORMATS], rows)
 
 
+def one_node() -> str:
+    rows = []
+    for count in (1, 4, 64, 256):
+        found = plan("AdamW", EIGHT, SEVENTY._replace(microbatches=count))
+        sizes = found.held, found.accumulators, found.peak
+        rows.append([str(count), *(f"{size / 1e9:.1f}" for size in sizes)])
+    return table(["Microbatches", "Held, GB", "Accumulators, GB", "Peak, GB"], rows)
+
+
 def largest() -> str:
     settings = [("AdamW", form) for form in FORMATS] + [("Muon", EIGHT)]
-    rows = [[*key, *(_largest(*key, devices) for devices in SIZES)] for key in settings]
-    return table(["Optimizer", "Storage", *(f"{devices} H100s" for devices in SIZES)], rows)
+    columns = {"8 H100s": (8, 1), "With 16 microbatches": (8, 16), "64 H100s": (64, 1)}
+    columns["With 16"] = 64, 16
+    rows = [[*key, *(_largest(*key, *own) for own in columns.values())] for key in settings]
+    return table(["Optimizer", "Storage", *columns], rows)

@@ -32,6 +32,8 @@ class Weight(NamedTuple):
 # An array's origin is a Weight, DATA, or None for anything else.
 DATA = "data"
 type Origin = Weight | str | None
+# A table with this many times the size of all its lookups is not gathered.
+_SPARSE = 8
 
 
 class Gathering:
@@ -87,7 +89,8 @@ class Gathering:
             return [DATA if DATA in origins else None] * len(node.outputs)
         grows = sum(map(_size, node.outputs)) > sum(_size(node.inputs[i]) for i in weights)
         if DATA in origins or (None in origins if node.name in PRODUCTS else grows):
-            self._uses[node] = weights
+            if not _is_sparse_lookup(node, weights):
+                self._uses[node] = weights
             return [DATA] * len(node.outputs)
         largest = max(weights, key=lambda i: (_size(node.inputs[i]), any(weights[i].stored or ())))
         follow = functools.partial(_followed, node, node.inputs[largest].shape)
@@ -106,7 +109,9 @@ class Gathering:
         def use(*shards: jax.Array) -> list[Any]:
             # Pinned as a shard first, or the compiler may gather it before its cast.
             whole = {
-                index: gather(_pin(shard, weights[index].stored), split)
+                index: gather(
+                    _in_two_steps(_pin(shard, weights[index].stored), weights[index]), split
+                )
                 for (index, split), shard in zip(splits.items(), shards, strict=True)
             }
             return bind(node, [whole.get(index, arg) for index, arg in enumerate(args)])
@@ -118,6 +123,15 @@ class Gathering:
         if is_matrix and not (blocks and isinstance(blocks[-1], Remat)) and not node.eqn.effects:
             use = jax.checkpoint(use)
         return use(*(args[index] for index in splits))
+
+
+def _is_sparse_lookup(node: Node, weights: dict[int, Weight]) -> bool:
+    """Whether a lookup takes so few rows of a table sharded by rows that they should travel."""
+    if node.name != "gather" or set(weights) != {0} or not (stored := weights[0].stored):
+        return False
+    rows = node.eqn.params["dimension_numbers"].collapsed_slice_dims
+    is_by_rows = {axis for axis, own in enumerate(stored) if own} <= set(rows) and any(stored)
+    return is_by_rows and _SPARSE * _size(node.outputs[0]) <= _size(node.inputs[0])
 
 
 def _without(dropped: MeshAxes, entry: Any) -> Any:
@@ -132,6 +146,15 @@ def _size(value: Value) -> int:
 
 def _pin(value: jax.Array, split: Split | None) -> jax.Array:
     return value if split is None else jax.lax.with_sharding_constraint(value, spec_of(split))
+
+
+def _in_two_steps(shard: jax.Array, weight: Weight) -> jax.Array:
+    """XLA scatters a gradient along one axis at a time, and would all-reduce it for two at once."""
+    pairs = list(zip(weight.stored or (), weight.gathered or (), strict=False))
+    sharded = [axis for axis, (stored, gathered) in enumerate(pairs) if stored != gathered]
+    if len(sharded) < 2:
+        return shard
+    return _pin(shard, tuple(pair[axis != sharded[0]] for axis, pair in enumerate(pairs)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

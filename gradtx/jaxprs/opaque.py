@@ -35,7 +35,7 @@ _BODIES = {
     "while": "body_jaxpr",
 }
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
-_KERNELS = (
+KERNELS = (
     "pallas_call",
     "ffi_call",
     "custom_partitioning",
@@ -50,11 +50,11 @@ _LINEAR = primitives(
 
 
 def is_opaque(node: Node) -> bool:
-    return node.name in _BODIES or node.name.startswith(_KERNELS)
+    return node.name in _BODIES or node.name.startswith(KERNELS)
 
 
 def has_kernel(node: Node) -> bool:
-    return any(eqn.primitive.name.startswith(_KERNELS) for eqn in with_nested(node.eqn))
+    return any(eqn.primitive.name.startswith(KERNELS) for eqn in with_nested(node.eqn))
 
 
 def joins_of(

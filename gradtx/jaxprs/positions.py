@@ -132,7 +132,7 @@ def draws(node: Node, comparison: Comparison) -> Run | None:
             row = row + _positions(result, comparison, first, width)
             within = flat_index(range(axis + 1, len(result.shape)))
             low = row * np.uint32(row_length) + within
-            high = jnp.zeros_like(low)
+            high = low & np.uint32(0)  # under `vmap`, the hash needs both words batched
             if rows * row_length > 2**32 or not is_final:
                 high = _high_word(row, row_length) + (low < within).astype(jnp.uint32)
             halves = jnp.unstack(jax.random.key_data(args[0]), axis=-1)

@@ -10,8 +10,8 @@ from jax.extend.core import JaxprEqn
 
 from gradtx.base.dtypes import is_trainable
 from gradtx.jaxprs.equations import Program, bodies_of, with_nested
-from gradtx.jaxprs.graph import Graph, Node, Scan, Value, ancestors
-from gradtx.jaxprs.opaque import derivative
+from gradtx.jaxprs.graph import Graph, Node, Remat, Scan, Value, ancestors
+from gradtx.jaxprs.opaque import KERNELS, derivative
 from gradtx.tree.shards import axes_named_by
 
 
@@ -22,6 +22,8 @@ def flops(program: Program) -> int:
         name, params, inner = eqn.primitive.name, eqn.params, list(map(flops, bodies_of(eqn)))
         inputs: list[Any] = [var.aval for var in eqn.invars]
         outputs: list[Any] = [var.aval for var in eqn.outvars]
+        if name.startswith(KERNELS):
+            continue
         if name == "dot_general":
             summed, _ = params["dimension_numbers"][0]
             total += 2 * outputs[0].size * math.prod(inputs[0].shape[axis] for axis in summed)
@@ -37,6 +39,16 @@ def flops(program: Program) -> int:
         else:
             total += max(inner) if name == "cond" else sum(inner) * params.get("length", 1)
     return total
+
+
+def has_remat(graph: Graph) -> bool:
+    return any(isinstance(block, Remat) for node in graph.nodes for block in node.blocks)
+
+
+def kernels_in(program: Program) -> tuple[str, ...]:
+    """The kinds of kernel that it calls, whose arithmetic `flops` cannot count."""
+    names = {inner.primitive.name for eqn in program.eqns for inner in with_nested(eqn)}
+    return tuple(sorted(kind for kind in KERNELS if any(x.startswith(kind) for x in names)))
 
 
 def _has_float16(eqns: Iterable[Any]) -> bool:
@@ -67,6 +79,14 @@ def shardings_in(eqn: JaxprEqn) -> list[Any]:
     """The shardings and specs that an equation names, at any depth."""
     values = (x for inner in with_nested(eqn) for x in jax.tree.leaves(list(inner.params.values())))
     return [value for value in values if isinstance(getattr(value, "spec", value), jax.P)]
+
+
+def mesh_axes_in(program: Program) -> set[Any]:
+    """The mesh axes that a program's shardings name, or that its constants are split over."""
+    placed = (x for x in getattr(program, "consts", ()) if not isinstance(x, jax.core.Tracer))
+    shardings = [getattr(x, "sharding", None) for x in placed]
+    shardings += [sharding for eqn in program.eqns for sharding in shardings_in(eqn)]
+    return {axis for sharding in shardings for axis in axes_named_by(sharding)}
 
 
 def placing_nodes(graph: Graph, axes: Collection[Any]) -> list[Node]:

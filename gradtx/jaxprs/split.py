@@ -342,9 +342,14 @@ def _opaque_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
             yield from _opaque_nodes(node.body)
 
 
+def is_marked_draw(node: Node) -> bool:
+    is_draw = node.name in ("random_bits", "random_gamma", "random_poisson")
+    return is_draw and any(isinstance(block, Marked) for block in node.blocks)
+
+
 def _with_own_draws(first: Any, node: Node, args: list[Any]) -> list[Any]:
     """Under `per_example` a draw's position is unknown, so each microbatch gets another key."""
-    if node.name in ("random_bits", "random_gamma", "random_poisson"):
+    if is_marked_draw(node):
         keys = jax.vmap(jax.random.fold_in, (0, None))(args[0].ravel(), first)
         args = [keys.reshape(args[0].shape), *args[1:]]
     return bind(node, args)

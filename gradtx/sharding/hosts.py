@@ -35,3 +35,15 @@ def from_all_processes(array: Any, *, tiled: bool) -> np.ndarray:
 def reached_preemption(step: int) -> bool:
     """Whether this is the step on which all processes have agreed to stop."""
     return multihost_utils.reached_preemption_sync_point(step)
+
+
+def largest_of_all(number: float, mesh: jax.sharding.Mesh) -> float:
+    """The largest of the processes' numbers, if they share this mesh. It works under `jit` too."""
+    if (
+        jax.process_count() == 1
+        or not mesh.is_multi_process
+        or mesh.devices.flat[0] not in jax.devices()
+    ):
+        return number
+    with jax.ensure_compile_time_eval():
+        return float(from_all_processes(np.float32(number), tiled=False).max())

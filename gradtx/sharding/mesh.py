@@ -52,3 +52,8 @@ def split_further(split: Split, rank: int, dimension: int | None, axes: MeshAxes
     """`split` with `axes` on `dimension`, unless that is None."""
     split = split or ((),) * rank
     return tuple(own + axes if index == dimension else own for index, own in enumerate(split))
+
+
+def bytes_on_device(array: Any) -> int:
+    """The size of one shard of an array, or of a shape with a sharding."""
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize

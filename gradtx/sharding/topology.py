@@ -13,12 +13,13 @@ from gradtx.base import checks
 
 
 def host_of(device: Any) -> int:
-    """The number of the devices that share fast links: a TPU slice, or a host's GPUs."""
+    """Which devices share fast links: a TPU slice, a machine's GPUs, or a process's CPU devices."""
     if device.platform == "tpu":
         return getattr(device, "slice_index", 0)
+    if device.platform == "cpu" or device.client.runtime_type == "compile_only_runtime":
+        return device.process_index
     # A GPU's `slice_index` counts machines, also where each GPU has a process of its own.
-    is_real = device.client.runtime_type != "compile_only_runtime"
-    return getattr(device, "slice_index", device.process_index) if is_real else device.process_index
+    return getattr(device, "slice_index", device.process_index)
 
 
 def _by_host(devices: Sequence[Any]) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """What both ways of splitting a batch hand back, and what they need to know first."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 
 from gradtx.base import PyTree
 from gradtx.jaxprs.graph import Graph, Value
-from gradtx.jaxprs.searches import has_float16_gradient
+from gradtx.jaxprs.searches import has_float16_gradient, has_remat
 from gradtx.train.loop import Sums
 from gradtx.train.objective import Results
 from gradtx.train.tracing import Traces
@@ -22,10 +23,16 @@ class Report:
     Attributes:
         passes: How often each microbatch goes forward through the model, apart from remats.
         whole_arrays: The bytes of the largest array of the whole batch that each line makes.
+        activations: The bytes of all arrays of the whole batch that the gradient passes through.
+        has_remat: Whether any of the loss is under `jax.checkpoint`.
+        accumulators: The bytes of the microbatches' summed gradient on one device.
     """
 
     passes: int = 1
     whole_arrays: tuple[tuple[str, int], ...] = ()
+    activations: int = 0
+    has_remat: bool = False
+    accumulators: int = 0
 
 
 class Accumulated(NamedTuple):
@@ -56,6 +63,13 @@ def gradient_path(traces: Traces, graph: Graph) -> set[Value]:
     return graph.gradient_path(
         loss_values(traces, graph), [graph.inputs[i] for i in traces.trained]
     )
+
+
+def report_on(traces: Traces, graph: Graph, path: set[Value], parts: int = 1) -> Report:
+    """What the graph of one of the batch's `parts` shows, given its gradient's path."""
+    activations = path & graph.descendants(traces.batch_inputs(graph))
+    sizes = (math.prod(x.stacked_shape) * x.aval.dtype.itemsize for x in activations)
+    return Report(activations=parts * sum(sizes), has_remat=has_remat(graph))
 
 
 def needed_scale(loss_scale: jax.Array | None, path: set[Value]) -> jax.Array | None:

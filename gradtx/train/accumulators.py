@@ -149,7 +149,8 @@ class Accumulators:
         return self._placed(layer.leaf, total), square
 
     def _placed(self, leaf: int, array: jax.Array, without: int | None = None) -> jax.Array:
-        if self._splits is None:
+        # Inside a `shard_map` over all axes, there is nothing left to constrain.
+        if self._splits is None or not jax.sharding.get_abstract_mesh().auto_axes:
             return array
         split = tuple(() if a == without else own for a, own in enumerate(self._splits[leaf]))
         return jax.lax.with_sharding_constraint(array, spec_of(split))

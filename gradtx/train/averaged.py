@@ -20,7 +20,7 @@ from gradtx.jaxprs.growth import joins_of_outputs
 from gradtx.jaxprs.interpreter import bind, run_graph
 from gradtx.jaxprs.joins import Join
 from gradtx.jaxprs.split import Unsplittable
-from gradtx.train.accumulated import Accumulated, gradient_path, needed_scale
+from gradtx.train.accumulated import Accumulated, Report, gradient_path, needed_scale, report_on
 from gradtx.train.accumulators import Part
 from gradtx.train.loop import Loop
 from gradtx.train.objective import Inputs, Results, Terms, fold_keys, total, with_keys_of
@@ -82,7 +82,8 @@ def averaged(
         aux = jax.tree.unflatten(structure, map(joined, kinds[len(kinds) - len(leaves) :], leaves))
         merged = functools.partial(_merged, share)
         state = jax.tree.map(merged, inputs.model_state, sums.parts.model_state)
-    return Accumulated(Results(terms, state, aux), sums, batches, {}, scale, loop.parts)
+    report = report_on(traces, graph, path, loop.parts) if graph else Report()
+    return Accumulated(Results(terms, state, aux), sums, batches, {}, scale, loop.parts, report)
 
 
 def shares_of(weights: Terms, axes: MeshAxes) -> Terms:

@@ -1,7 +1,7 @@
 """`data_parallel`: the whole large-batch step in one call."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 from jax.sharding import Mesh
@@ -15,8 +15,17 @@ from gradtx.precision.loss_scaling import LossScaling
 from gradtx.sharding.mesh import data_axes
 from gradtx.sharding.topology import hybrid_mesh, in_network_order
 from gradtx.train.objective import Objective
+from gradtx.train.placing import Trainings
 from gradtx.train.trainer import DataParallel
 from gradtx.tree.shards import as_axes
+
+
+def _count_or_auto(name: str, value: Any) -> Any:
+    return (
+        checks.one_of(name, value, ["auto"])
+        if isinstance(value, str)
+        else checks.count(name, value)
+    )
 
 
 @checks.checked
@@ -24,7 +33,7 @@ def data_parallel(
     loss_fn: Callable[..., Any],
     tx: AnyTransform,
     mesh: Mesh | None = None,
-    microbatches: checks.Count = 1,
+    microbatches: Annotated[int | Literal["auto"], _count_or_auto] = 1,
     weight_fn: Callable[..., Any] | None = None,
     shard: Literal["none", "state", "params"] = "state",
     noise_scale: bool = False,
@@ -54,7 +63,8 @@ def data_parallel(
             weight as the keywords `value` and `weight`.
         mesh: The devices; by default all of them, on one axis.
         microbatches: Into how many parts each device cuts its examples, to save memory. The result
-            is still the whole batch's. A model whose layers mix examples is refused.
+            is still the whole batch's. A model whose layers mix examples is refused. With "auto",
+            it is the fewest with which the compiled step fits the device.
         weight_fn: `weight_fn(batch)` counts a batch, such as its unmasked tokens; by default, its
             examples. The optimizer gets that count, and the noise scale and `loss_per_microbatch`
             weigh microbatches by it. For a dict of terms it may return a dict with the same keys.
@@ -109,12 +119,24 @@ def data_parallel(
     checks.require(
         set(over) <= set(axes), f"shard_over={shard_over!r} is not among the data axes {axes}."
     )
+    by_part = {
+        "loss_per_microbatch": loss_per_microbatch,
+        "span_devices=False": span_devices is False,
+        "noise_scale": noise_scale,
+    }
+    for option, is_given in by_part.items():
+        checks.require(
+            not is_given or microbatches != "auto",
+            f'with {option}, results depend on the number of microbatches, so it cannot be "auto". '
+            "Pass a number.",
+        )
     objective = Objective(
         caller=checks.caller(),
         loss_fn=loss_fn,
         weight_fn=weight_fn,
         has_aux=has_aux,
-        microbatches=microbatches,
+        microbatches=1 if microbatches == "auto" else microbatches,
+        is_auto=microbatches == "auto",
         loss_per_microbatch=loss_per_microbatch,
         span_devices=span_devices,
         explicit_sharding=explicit_sharding,
@@ -122,14 +144,15 @@ def data_parallel(
         axes=axes,
         measures_noise=noise_scale,
     )
-    return DataParallel(
+    trainings = Trainings(
         objective,
         as_transform(stage),
         mesh,
-        shard_axes=(() if shard == "none" else axes, (over or axes) if shard == "params" else ()),
-        max_skips=max_skips if skip_nonfinite else None,
+        state_axes=() if shard == "none" else axes,
+        param_axes=(over or axes) if shard == "params" else (),
         skip_nonfinite=skip_nonfinite,
         spike_factor=spike_factor,
         loss_scaling=loss_scaling,
         sam_radius=sam_radius,
     )
+    return DataParallel(trainings, max_skips if skip_nonfinite else None)

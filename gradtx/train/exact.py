@@ -10,6 +10,7 @@ The first pass computes only the totals that the cotangents depend on. For a mea
 mask, those are none, and there is no first pass.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -20,12 +21,20 @@ import jax.numpy as jnp
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_key
 from gradtx.jaxprs.batch_norm import batch_statistics, running_averages
+from gradtx.jaxprs.equations import user_line
+from gradtx.jaxprs.graph import Graph, Node
 from gradtx.jaxprs.interpreter import Apply, bind, run_graph, traced
 from gradtx.jaxprs.joins import Join
 from gradtx.jaxprs.searches import used_inputs
-from gradtx.jaxprs.split import Prepared, Split, Unsplittable
+from gradtx.jaxprs.split import Prepared, Split, Unsplittable, is_marked_draw
 from gradtx.jaxprs.zones import Knowledge
-from gradtx.train.accumulated import Accumulated, Report, gradient_path, loss_values, needed_scale
+from gradtx.train.accumulated import (
+    Accumulated,
+    gradient_path,
+    loss_values,
+    needed_scale,
+    report_on,
+)
 from gradtx.train.accumulators import Part
 from gradtx.train.loop import Loop, Sums
 from gradtx.train.objective import Inputs, Results, total
@@ -49,6 +58,8 @@ def split_loss(traces: Traces, loop: Loop, size: int) -> Split:
         zones = traces.zones(comparison, Knowledge.BATCH, statistics=statistics)
         state = dict(zip(positions, traces.state_inputs(graph), strict=True))
         carried = running_averages(zones, state, loss_values(traces, graph))
+    if objective.is_auto:
+        _refuse_dependence(objective.caller, graph, statistics)
     split = Split(
         zones,
         functools.partial(traces.at_other_size, part, loop.manual),
@@ -65,6 +76,16 @@ def split_loss(traces: Traces, loop: Loop, size: int) -> Split:
                 "inside the loss, from the batch"
             )
     return split
+
+
+def _refuse_dependence(caller: str, graph: Graph, statistics: set[Node]) -> None:
+    for node in graph.nodes:
+        if node in statistics or is_marked_draw(node):
+            deed = "takes batch statistics" if node in statistics else "draws under per_example"
+            raise ValueError(
+                f"{caller}: {user_line(node.source.traceback)} {deed}, so the result depends on "
+                'the number of microbatches, and that cannot be "auto". Pass a number.'
+            )
 
 
 def exact(
@@ -100,7 +121,11 @@ def exact(
         batches=jax.tree.map(job.microbatches_of, batch),
         direct=direct,
         loss_scale=scale,
-        report=Report(1 + split.runs_model(first), tuple(largest.items())),
+        report=dataclasses.replace(
+            report_on(traces, split.graph, path),
+            passes=1 + split.runs_model(first),
+            whole_arrays=tuple(largest.items()),
+        ),
     )
 
 

@@ -1,6 +1,7 @@
 """A batch's loss and gradient, however it is split over devices and microbatches."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -113,7 +114,7 @@ def gradient(
         model_state=found.results.model_state,
         loss_scale=found.loss_scale,
         squares=squares,
-        report=found.report,
+        report=dataclasses.replace(found.report, accumulators=int(found.sums.nbytes)),
     )
 
 

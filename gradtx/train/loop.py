@@ -17,9 +17,14 @@ from gradtx.train.objective import Inputs, Objective
 from gradtx.train.tracing import in_shard_map, with_gathers
 from gradtx.train.trained import trained_leaves
 from gradtx.tree.norms import norm_of_leaves
-from gradtx.tree.shards import MeshAxes, spec_of, varying_axes
+from gradtx.tree.shards import MeshAxes, mesh_axes_of, spec_of, varying_axes
 
 type Grads = list[jax.Array]
+
+
+@jax.tree_util.register_static
+class _Static(int):
+    """A number that passes through JAX's transformations as it is."""
 
 
 class Sums(NamedTuple):
@@ -29,12 +34,14 @@ class Sums(NamedTuple):
         parts: The microbatches' results. The model state's axis is over the devices.
         norms: Those of the microbatches' gradients, if the noise is measured.
         overwritten: The gradients that are their leaves' new values, and are not in `grads`.
+        nbytes: The size of the accumulators on one device.
     """
 
     parts: Part
     grads: Grads | None = None
     norms: Any = None
     overwritten: Any = None
+    nbytes: int = _Static(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,7 +170,7 @@ class Loop:
         objective, weights = self.objective, trained_leaves(inputs.params)
         splits = objective.shards
         if self.apart:
-            splits = objective.trained_splits(inputs.params) if self.spanned else None
+            splits = objective.trained_splits(inputs.params) if objective.shards else None
         row = jax.tree.map(lambda x: x[0], each.row)
         accumulators = Accumulators(objective, part, inputs, shared, row, splits)
 
@@ -181,10 +188,15 @@ class Loop:
             norm = noise_norm(objective, grads, weights)
             return (totals, new_state), (result._replace(model_state=None), norm, new_values)
 
-        (totals, state), results = self._scan(add, (accumulators.zeros(), inputs.model_state), each)
+        zeros = accumulators.zeros()
+        (totals, state), results = self._scan(add, (zeros, inputs.model_state), each)
         grads = [widen(totals.get(i, jnp.zeros_like(x))) for i, x in enumerate(weights)]
         state = jax.tree.map(lambda leaf: leaf[None], state)
-        return Sums(results[0]._replace(model_state=state), grads, *results[1:])
+        parts, norms, overwritten = results
+        sizes = objective.mesh.shape if objective.mesh else {}
+        shards = {i: size_of(mesh_axes_of(splits[i]), sizes) if splits else 1 for i in zeros}
+        nbytes = _Static(sum(x.size * x.dtype.itemsize // shards[i] for i, x in zeros.items()))
+        return Sums(parts._replace(model_state=state), grads, norms, overwritten, nbytes)
 
     def _scan(self, body: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[Any, Any]:
         if self.objective.microbatches > 1:

@@ -63,6 +63,7 @@ class Objective:
     """A loss function, and how to split its batch. Most fields are `data_parallel`'s arguments.
 
     Attributes:
+        is_auto: Whether gradtx chooses `microbatches`, so that no result may depend on it.
         mesh: The mesh of the batch's global arrays. Use the objective inside `with_auto_axes`.
         axes: The axes along which the examples lie. With no mesh, the caller is mapped over them.
         splits: How each leaf of the parameters is stored, on a mesh.
@@ -77,6 +78,7 @@ class Objective:
     weight_fn: Callable[..., Any] | None = None
     has_aux: bool = False
     microbatches: int = 1
+    is_auto: bool = False
     loss_per_microbatch: bool = False
     span_devices: bool | None = None
     explicit_sharding: bool = False

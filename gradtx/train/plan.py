@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from gradtx.base import PyTree
-from gradtx.jaxprs.searches import flops
+from gradtx.jaxprs.searches import flops, kernels_in
+from gradtx.sharding.mesh import bytes_on_device
 from gradtx.sharding.programs import bytes_between_hosts, bytes_sent, peak_bytes
 from gradtx.sharding.topology import host_of
 from gradtx.train.accumulated import Report
+from gradtx.train.advice import best_change
 from gradtx.train.frozen import unfrozen_scope
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
@@ -28,8 +31,10 @@ class Plan:
     Attributes:
         devices: How many there are, and of what kind.
         parameters: The number of parameters.
+        microbatches: How many each device runs, also where that was "auto".
         held: The state, between steps.
-        peak: All that is alive at the worst moment of a step.
+        accumulators: The sum of the microbatches' gradients, or 0 with one microbatch.
+        peak: All that is alive at the worst moment of a step, with `held` and `accumulators`.
         sent: The buffers of one step's collectives, with an all-reduce's counted twice.
         sent_between_hosts: A device's share of those that leave its host or TPU slice.
         capacity: The memory that JAX may use on a device, if that is known.
@@ -40,11 +45,15 @@ class Plan:
         passes: How often each microbatch goes forward through the model, apart from remats. It is 2
             if the gradient needs a total of the whole batch first, as a contrastive loss's does.
         whole_batch: By the line that makes them, the large arrays that microbatches do not shrink.
+        uncounted: The kinds of kernel, such as cuDNN's attention, that the flops leave out.
+        advice: If the step does not fit, the change that would help most.
     """
 
     devices: str
     parameters: int
+    microbatches: int
     held: int
+    accumulators: int
     peak: int
     sent: int
     sent_between_hosts: int
@@ -54,6 +63,8 @@ class Plan:
     optimizer_flops: int
     passes: int
     whole_batch: dict[str, int]
+    uncounted: tuple[str, ...]
+    advice: str | None
 
     @property
     def fits(self) -> bool | None:
@@ -65,12 +76,22 @@ class Plan:
         verdict += {None: "(the device's memory is unknown)", True: "fits", False: "DOES NOT FIT"}[
             self.fits
         ]
+        rest, within = (
+            self.peak - self.held - self.accumulators,
+            self.sent - self.sent_between_hosts,
+        )
+        left_out = f", without the kernels {', '.join(self.uncounted)}" if self.uncounted else ""
         lines = [
             f"{self.parameters:,} parameters on {self.devices}. For each device:",
-            f"  held between steps  {_text(self.held)}",
+            f"  microbatches        {self.microbatches}",
             f"  peak in a step      {_text(self.peak)} {verdict}",
+            f"    held between steps  {_text(self.held)}",
+            f"    accumulators        {_text(self.accumulators)}",
+            f"    the rest            {_text(rest)}",
             f"  sent in a step      {_text(self.sent)}",
-            f"  gradient's products {_text(self.gradient_flops, 'FLOP')}",
+            f"    within a host       {_text(within)}",
+            f"    between hosts       {_text(self.sent_between_hosts)}",
+            f"  gradient's products {_text(self.gradient_flops, 'FLOP')}{left_out}",
         ]
         if self.optimizer_flops:
             share = self.optimizer_flops / max(self.gradient_flops, 1)
@@ -80,7 +101,7 @@ class Plan:
         lines.append(f"  forward passes      {self.passes}{reason}")
         lines += _listed("replicated         ", self.replicated)
         lines += _listed("for the whole batch", self.whole_batch)
-        return "\n".join(lines)
+        return "\n".join(lines + ([self.advice] if self.advice else []))
 
 
 def _listed(title: str, sizes: dict[str, int]) -> list[str]:
@@ -95,17 +116,24 @@ def _text(size: int, unit: str = "B") -> str:
     return f"{size / 1000**power:,.{1 if power else 0}f} {' kMGTP'[power].strip()}{unit}"
 
 
-def _capacity(device: Any) -> int | None:
+def capacity_of(mesh: Mesh) -> int | None:
+    """The memory that JAX may use on one of this process's devices, if that is known."""
+    device = _own_device(mesh)
     if device.platform != "cpu" and device in jax.local_devices():
         return (device.memory_stats() or {}).get("bytes_limit")
     # A device that exists only for compiling has this.
     return getattr(device, "device_memory_bytes_limit", None)
 
 
-def _costs(
+def _own_device(mesh: Mesh) -> Any:
+    devices = list(mesh.devices.flat)
+    return next((x for x in devices if x.process_index == jax.process_index()), devices[0])
+
+
+def _traced(
     training: Training, state: TrainState, batch: PyTree, loss_args: Any, tx_args: Any
-) -> tuple[int, int, Report]:
-    """The flops of a step's gradients and of its optimizer on all devices, and a report."""
+) -> tuple[Any, Any, Report]:
+    """The programs of a gradient and of a whole step, and a report on the loss."""
     # The trial that decides on skipping would count as a second update.
     training = dataclasses.replace(training, skip_nonfinite=False)
     scope = unfrozen_scope(training.tx, state.params, state.opt_state, tx_args)
@@ -114,41 +142,47 @@ def _costs(
     def differentiate(state: TrainState, batch: PyTree, loss_args: Any, _: Any) -> None:
         reports.append(training.gradient(state, scope, batch, loss_args)[0].report)
 
-    def count(function: Callable[..., Any]) -> int:
+    def program(function: Callable[..., Any]) -> Any:
         run = training.on_mesh(lambda *given: (function(*given), ())[1])
-        return flops(jax.make_jaxpr(run)(state, batch, loss_args, tx_args))
+        return jax.make_jaxpr(run)(state, batch, loss_args, tx_args)
 
-    gradients = count(differentiate) * (1 if training.sam_radius is None else 2)
-    return gradients, count(training.step) - gradients, reports[0]
+    return program(differentiate), program(training.step), reports[0]
 
 
-def plan_of(
-    training: Training, compiled: jax.stages.Compiled, state: TrainState, *others: PyTree
-) -> Plan:
-    """The step's arguments have the shapes and shardings that `compiled` takes."""
-    mesh, (gradient, optimizer, report) = training.placement.mesh, _costs(training, state, *others)
+def plan_of(training: Training, state: TrainState, batch: PyTree, *keywords: PyTree) -> Plan:
+    """The plan for arguments of these shapes and shardings."""
+    compiled, mesh = training.lower(state, batch, *keywords).compile(), training.placement.mesh
+    gradient, step, report = _traced(training, state, batch, *keywords)
+    gradients = flops(gradient) * (1 if training.sam_radius is None else 2)
     arrays = {"/".join(keys): leaf for keys, leaf in FlatTree(state).arrays().items()}
-    sizes = {
-        path: math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for path, leaf in arrays.items()
-    }
-    held, devices = sum(sizes.values()), list(mesh.devices.flat)
-    device = next((d for d in devices if d.process_index == jax.process_index()), devices[0])
+    sizes = {path: bytes_on_device(leaf) for path, leaf in arrays.items()}
+    held, peak, capacity = sum(sizes.values()), peak_bytes(compiled), capacity_of(mesh)
     whole = [path for path, leaf in arrays.items() if leaf.sharding.is_fully_replicated]
-    peak, shares = peak_bytes(compiled), {k: n // mesh.size for k, n in report.whole_arrays}
+    shares = {line: size // mesh.size for line, size in report.whole_arrays}
+    advice = None
+    if capacity is not None and peak > capacity:
+        change, saved = best_change(training, state, batch, report, peak, peak - capacity)
+        advice = (
+            f"It needs {_text(peak - capacity)} less. What helps most is to {change}, which frees "
+            f"up to {_text(saved)}."
+        )
     return Plan(
-        devices=f"{mesh.size} × {device.device_kind}",
+        devices=f"{mesh.size} × {_own_device(mesh).device_kind}",
         parameters=sum(leaf.size for leaf in jax.tree.leaves(state.params)),
+        microbatches=training.objective.microbatches,
         held=held,
+        accumulators=report.accumulators,
         peak=peak,
         sent=bytes_sent(compiled),
-        sent_between_hosts=bytes_between_hosts(compiled, list(map(host_of, devices))),
-        capacity=_capacity(device),
+        sent_between_hosts=bytes_between_hosts(compiled, list(map(host_of, mesh.devices.flat))),
+        capacity=capacity,
         replicated={
             path: sizes[path] for path in whole if mesh.size > 1 and sizes[path] >= _LARGE * held
         },
-        gradient_flops=gradient // mesh.size,
-        optimizer_flops=optimizer // mesh.size,
+        gradient_flops=gradients // mesh.size,
+        optimizer_flops=(flops(step) - gradients) // mesh.size,
         passes=report.passes,
         whole_batch={line: size for line, size in shares.items() if size >= _LARGE * peak},
+        uncounted=kernels_in(gradient),
+        advice=advice,
     )

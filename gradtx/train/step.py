@@ -57,10 +57,24 @@ class Training:
         return jax.tree.structure(self.shardings)
 
     @functools.cached_property
+    def unplaced_axes(self) -> set[Any]:
+        """The mesh axes that split neither the batch nor any weight."""
+        used = {*self.objective.axes, *jax.tree.leaves(list(self.objective.splits))}
+        return {axis for axis, size in self.placement.mesh.shape.items() if size > 1} - used
+
+    @functools.cached_property
     def jitted(self) -> Any:
         """`step` on the state's flat leaves, which spares each call a walk over the tree."""
         outputs = jax.tree.leaves(self.shardings), None, self.placement.replicated
         return jax.jit(self._flat_step, donate_argnums=0, out_shardings=outputs)
+
+    def trace(self, state: TrainState, *others: PyTree) -> jax.stages.Traced:
+        """The step for these shapes and shardings. A call that follows reuses the work."""
+        has_failed = jax.ShapeDtypeStruct((), bool, sharding=self.placement.replicated)
+        return self.jitted.trace(jax.tree.leaves(state), *others, has_failed)
+
+    def lower(self, state: TrainState, *others: PyTree) -> jax.stages.Lowered:
+        return self.trace(state, *others).lower()
 
     def on_mesh(self, function: Callable[..., Any], out_shardings: PyTree = ()) -> Any:
         """`function` with Auto axes, on which the optimizer must be told its leaves' splits."""

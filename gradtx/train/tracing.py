@@ -107,6 +107,9 @@ class Traces:
         own = jax.tree.structure((self._inputs, self._batch))
         return jax.tree.leaves(jax.tree.unflatten(own, graph.inputs)[0].model_state)
 
+    def batch_inputs(self, graph: Graph) -> list[Value]:
+        return graph.inputs[len(jax.tree.leaves(self._inputs)) :]
+
     def zones(self, comparison: Comparison, knowledge: Knowledge, **options: Any) -> Zones:
         shared, examples = map(len, map(jax.tree.leaves, (self._inputs, self._batch)))
         zone = Zone.DATA if knowledge is Knowledge.BATCH else Zone.EXAMPLES

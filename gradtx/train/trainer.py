@@ -4,19 +4,14 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from gradtx.base import PyTree, Transform, checks
-from gradtx.base.dtypes import is_trainable, widen_tree
+from gradtx.base import PyTree, checks
 from gradtx.data import batch_size_of, check_divides
-from gradtx.precision.storage import collecting_narrowed
 from gradtx.sharding.hosts import put
-from gradtx.sharding.placement import Placement, given_splits
 from gradtx.train.arguments import (
     checked_keywords,
     checked_model,
@@ -28,16 +23,14 @@ from gradtx.train.arguments import (
 )
 from gradtx.train.evaluation import Evaluation
 from gradtx.train.feeder import Feeder
+from gradtx.train.fitting import fitted
 from gradtx.train.monitor import Monitor
-from gradtx.train.objective import Inputs, Objective
-from gradtx.train.parameters import refuse_donated
+from gradtx.train.objective import Inputs
+from gradtx.train.placing import Trainings, refuse_idle_axes
 from gradtx.train.plan import Plan, plan_of
-from gradtx.train.state import TrainState, first_state
+from gradtx.train.state import TrainState
 from gradtx.train.step import Training
-from gradtx.tree import Axes, FlatTree, Keys
-from gradtx.tree.axis_spec import collecting_declarations
-from gradtx.tree.layouts import read_layouts
-from gradtx.tree.shards import MeshAxes, with_auto_axes
+from gradtx.tree.shards import with_auto_axes
 
 Keywords = Mapping[str, Any] | None
 
@@ -49,23 +42,12 @@ class DataParallel:
         mesh: The devices that the step runs on.
     """
 
-    def __init__(
-        self,
-        objective: Objective,
-        tx: Transform,
-        mesh: Mesh,
-        *,
-        shard_axes: tuple[MeshAxes, MeshAxes],
-        max_skips: int | None,
-        **settings: Any,
-    ) -> None:
-        self.mesh, self._objective, self._tx, self._shard_axes = mesh, objective, tx, shard_axes
-        self._first_state = functools.partial(first_state, tx, settings["loss_scaling"])
-        self._new_training = functools.partial(Training, tx=tx, **settings)
-        on_cpus = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+    def __init__(self, trainings: Trainings, max_skips: int | None) -> None:
+        self.mesh, self._trainings, self._objective = trainings.mesh, trainings, trainings.objective
+        on_cpus = self.mesh.size > 1 and self.mesh.devices.flat[0].platform == "cpu"
         self._monitor = Monitor(max_skips, on_cpus)
-        self._feeder = Feeder("data_parallel", mesh, objective.axes)
-        self._trainings: dict[Hashable, list[Training]] = {}
+        self._feeder = Feeder("data_parallel", self.mesh, self._objective.axes)
+        self._fitted: dict[Hashable, Training] = {}
         # The arrays of the state that the last step returned, which need no second look.
         self._latest: tuple[Training | None, list[Any]] = None, []
         # Only a few, since a function that is written inline is a new one on every call.
@@ -93,16 +75,17 @@ class DataParallel:
             params = jax.eval_shape(with_auto_axes(make, self.mesh.abstract_mesh, jax.P()))
         given = checked_model(params, model_state, key)
         leaves = jax.tree.leaves(given)
-        shapes = jax.eval_shape(self._first_state, *jax.tree.map(shape_of, given))
+        shapes = jax.eval_shape(self._trainings.first_state, *jax.tree.map(shape_of, given))
         refuse_loss_scaling(shapes.opt_state)
-        training = self._training(shapes, given[0])
+        training = self._trainings.of_shapes(shapes, given[0])
         shardings = training.shardings
         if make is None and any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
             return jax.tree.map(shape_of, shapes, shardings)
         model = jax.tree.map(put, given[1:], (shardings.model_state, shardings.key))
         arrays = None if make else jax.tree.map(put, given[0], shardings.params)
         build = training.on_mesh(
-            lambda arrays, model: self._first_state(make() if make else arrays, *model), shardings
+            lambda arrays, model: self._trainings.first_state(make() if make else arrays, *model),
+            shardings,
         )
         is_traced = checks.is_traced(*leaves)
         if is_traced and set(self.mesh.auto_axes) - set(self._objective.axes):
@@ -157,16 +140,17 @@ class DataParallel:
         with contextlib.nullcontext() if is_traced else jax.set_mesh(self.mesh):
             batch = self._feeder.batch(batch, self._objective.microbatches)
             if training is None or not is_latest:
-                training = self._training_of(state)
+                training = self._trainings.of_state(state)
                 leaves = donatable(leaves, jax.tree.leaves(training.shardings))
             keywords = checked_keywords(loss_args, tx_args, self.mesh, leaves)
+            jitted = self._for_arguments(training, state, batch, *keywords).jitted
             if is_traced:
-                leaves, metrics, _ = training.jitted(leaves, batch, *keywords, np.False_)
+                leaves, metrics, _ = jitted(leaves, batch, *keywords, np.False_)
                 return jax.tree.unflatten(structure, leaves), metrics
             self._monitor.before_step(state)
             if (has_failed := self._monitor.has_failed) is None:
                 has_failed = put(np.False_, training.placement.replicated)
-            leaves, metrics, has_failed = training.jitted(leaves, batch, *keywords, has_failed)
+            leaves, metrics, has_failed = jitted(leaves, batch, *keywords, has_failed)
         self._monitor.after_step(has_failed)
         self._latest = training, list(map(weakref.ref, leaves))
         return jax.tree.unflatten(structure, leaves), metrics
@@ -184,35 +168,44 @@ class DataParallel:
         Only shapes are used, so `jax.eval_shape(dp.init, shapes)` will do for the state, and
         nothing is allocated. `batch` has the size of the global batch.
         """
-        training, (state, *rest) = self._described(state, batch, loss_args, tx_args)
-        has_failed = shape_of(np.False_, training.placement.replicated)
         with jax.set_mesh(self.mesh):
-            return training.jitted.lower(jax.tree.leaves(state), *rest, has_failed)
+            training, arguments = self._described(state, batch, loss_args, tx_args)
+            return training.lower(*arguments)
 
     def _described(
         self, state: TrainState, batch: PyTree, loss_args: Keywords, tx_args: Keywords
     ) -> tuple[Training, tuple[Any, ...]]:
-        """The step, and the shapes and shardings of its arguments."""
-        training, size = self._training_of(state), batch_size_of("data_parallel", batch)
-        check_divides(
-            "data_parallel",
-            size,
-            self._objective.devices,
-            self._objective.microbatches,
+        """The step for these arguments, and their shapes and shardings."""
+        training, size = self._trainings.of_state(state), batch_size_of("data_parallel", batch)
+        check_divides("data_parallel", size, self._objective.devices, self._objective.microbatches)
+        whole, is_traced = (
+            training.placement.replicated,
+            checks.is_traced(*jax.tree.leaves((state, loss_args))),
         )
 
         def described(leaf: Any) -> jax.ShapeDtypeStruct:
             own = getattr(leaf, "sharding", None)
-            return shape_of(
-                leaf,
-                own if getattr(own, "mesh", None) == self.mesh else training.placement.replicated,
-            )
+            return shape_of(leaf, own if getattr(own, "mesh", None) == self.mesh else whole)
 
-        return training, (
+        arguments = (
             jax.tree.map(shape_of, state, training.shardings),
             jax.tree.map(lambda leaf: shape_of(leaf, self._feeder.sharding), batch),
             *jax.tree.map(described, (dict(loss_args or {}), dict(tx_args or {}))),
         )
+        chosen = fitted(training, *arguments) if self._objective.is_auto else training
+        if not is_traced:  # a tracer does not show which axes it is split over
+            refuse_idle_axes(chosen, *arguments)
+        return chosen, arguments
+
+    def _for_arguments(self, training: Training, state: TrainState, *others: PyTree) -> Training:
+        """The step for this batch, where that takes a look at the whole program first."""
+        if not self._objective.is_auto and not training.unplaced_axes:
+            return training
+        leaves, structure = jax.tree.flatten(others)
+        outline = training, structure, *map(jax.typeof, leaves)
+        if outline not in self._fitted:
+            self._fitted[outline] = self._described(state, *others)[0]
+        return self._fitted[outline]
 
     def plan(
         self,
@@ -236,9 +229,9 @@ class DataParallel:
             params = jax.eval_shape(with_auto_axes(params, self.mesh.abstract_mesh, jax.P()))
         params = jax.tree.map(lambda x: shape_of(x, getattr(x, "sharding", None)), params)
         state = self.init(params, model_state=model_state, key=key)
-        lowered = self.lower(state, batch, loss_args=loss_args, tx_args=tx_args)
-        training, arguments = self._described(state, batch, loss_args, tx_args)
-        return plan_of(training, lowered.compile(), *arguments)
+        with jax.set_mesh(self.mesh):
+            training, arguments = self._described(state, batch, loss_args, tx_args)
+            return plan_of(training, *arguments)
 
     def evaluate(
         self,
@@ -275,7 +268,7 @@ class DataParallel:
                 "mode. Pass one with dropout off and stored batch statistics. If it needs a "
                 "random key, pass that in loss_args."
             )
-        training = self._training_of(state)
+        training = self._trainings.of_state(state)
         shardings = training.shardings.params, training.shardings.model_state
         params = state.params if params is None else in_place_of(state.params, params)
         model = jax.tree.map(put, (params, state.model_state), shardings)
@@ -284,51 +277,3 @@ class DataParallel:
         return self._evaluation(training, eval_fn, per_batch)(
             inputs, self._feeder.whole_batches(batches)
         )
-
-    def _training_of(self, state: TrainState) -> Training:
-        if not isinstance(state, TrainState):
-            raise TypeError(
-                f"data_parallel: expected the state that init returned, not a "
-                f"{type(state).__name__}. Call state = dp.init(params), then dp.step(state, batch)."
-            )
-        for leaf in jax.tree.leaves(state):
-            refuse_donated("data_parallel", leaf)
-        return self._training(jax.tree.map(shape_of, state), state.params, is_new=False)
-
-    def _training(self, shapes: TrainState, params: PyTree, *, is_new: bool = True) -> Training:
-        """The step for a state of these shapes, whose parameters are placed like `params`."""
-        outline = jax.tree.structure(shapes), tuple(leaf.shape for leaf in jax.tree.leaves(shapes))
-        known, splits = (
-            self._trainings.setdefault(outline, []),
-            given_splits(FlatTree(params), self.mesh),
-        )
-        for training in reversed(known):
-            # Within a run, a leaf that has lost its placement gets it back.
-            pairs = zip(splits.values(), training.objective.splits, strict=True)
-            is_run = not is_new and all(not any(split) or split == own for split, own in pairs)
-            if is_run or splits == training.placement.splits:
-                return training
-        with collecting_declarations() as declared, collecting_narrowed() as narrowed:
-            jax.eval_shape(lambda params: self._tx.init(widen_tree(params)), shapes.params)
-        tree = FlatTree(shapes.params)
-        said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
-        axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
-        placement = Placement(self.mesh, tree, splits, axes, *self._shard_axes)
-        known.append(self._placed(shapes, placement, narrowed))
-        return known[-1]
-
-    def _placed(self, shapes: TrainState, placement: Placement, narrowed: set[Keys]) -> Training:
-        shardings = jax.tree.map(lambda _: placement.replicated, shapes)._replace(
-            params=placement.of_params(shapes.params, placement.stored_split),
-            opt_state=placement.of_state(shapes.opt_state),
-            master=placement.of_params(shapes.master, placement.split),
-        )
-        params = placement.params.arrays()
-        trained = [keys for keys, leaf in params.items() if is_trainable(leaf)]
-        objective = replace(
-            self._objective,
-            splits=[placement.stored_split(keys) for keys in params],
-            shards=[placement.split(keys) for keys in trained],
-            narrow=frozenset(index for index, keys in enumerate(trained) if keys in narrowed),
-        )
-        return self._new_training(objective=objective, placement=placement, shardings=shardings)

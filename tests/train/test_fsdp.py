@@ -167,7 +167,11 @@ GIVEN = {
 def test_given_shardings_are_kept(how, spec, shard):
     with jax.set_mesh(mesh := two_axes()):
         params = GIVEN[how](spec)
-    dp = gradtx.data_parallel(linear_loss, gradtx.sgd(1.0, 0.9), mesh, 2, shard=shard)
+
+    def loss_fn(params, x):  # so that something uses the model axis
+        return linear_loss(params, jax.lax.with_sharding_constraint(x, P(None, "model")))
+
+    dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0, 0.9), mesh, 2, shard=shard)
     state, _ = dp.step(dp.init(params), X)
     for tree in (state.params, state.opt_state[0]):
         assert jax.tree.leaves(tree)[0].sharding.spec == spec

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import gradtx
-from tests import worker
+from tests import tokens, worker
 from tests.processes import free_port, launch
 from tests.trees import assert_close
 
@@ -50,3 +50,12 @@ def test_two_processes_are_exact_for_any_loss_and_refuse_uneven_batches():
     port = free_port()
     for output in launch("tests.two_processes", [port, 0], [port, 1]):
         assert {"contrastive", "mixture", "shampoo", "uneven", "evaluate"} <= set(output.split())
+
+
+def test_hybrid_sharding_on_two_hosts_and_its_checkpoint_on_one(tmp_path):
+    port = free_port()
+    for output in launch("tests.two_hosts", [port, 0, tmp_path], [port, 1, tmp_path]):
+        assert {"sgd", "optax", "shampoo", "auto"} <= set(output.split())
+    dp = gradtx.data_parallel(tokens.loss_fn, tokens.OPTIMIZERS["shampoo"], shard="params")
+    state = gradtx.restore(tmp_path, dp.init(tokens.PARAMS))
+    assert_close((state.params, state.opt_state), tokens.on_one_device("shampoo")[:2], 1e-4, 1e-5)

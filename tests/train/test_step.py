@@ -191,6 +191,17 @@ def test_the_default_mesh_goes_round_a_tpus_ring(slices):
         assert np.abs(places - np.roll(places, 1, 0)).sum(1).tolist() == [1] * 8
 
 
+def test_the_default_mesh_of_a_tpu_pod_has_the_hosts_in_order():
+    chips = [
+        SimpleNamespace(
+            platform="tpu", device_kind="TPU v5 lite", id=n, coords=(n % 4, n // 4, 0),
+            core_on_chip=0, slice_index=0, process_index=n % 4 // 2 + 2 * (n // 8),
+        )
+        for n in range(16)
+    ]  # fmt: skip
+    assert [x.process_index for x in in_network_order(chips)] == sorted([0, 1, 2, 3] * 4)
+
+
 def test_curvature_is_probed_at_full_precision(monkeypatch):
     jit, programs = jax.jit, []
 

@@ -1,0 +1,63 @@
+"""What would help a step that does not fit, from estimates of what each change frees."""
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.base import PyTree
+from gradtx.base.dtypes import is_trainable
+from gradtx.data import batch_size_of
+from gradtx.precision.storage import storages
+from gradtx.sharding.mesh import bytes_on_device
+from gradtx.train.accumulated import Report
+from gradtx.train.state import TrainState
+from gradtx.train.step import Training
+
+# With its share of a scale, an element of an 8-bit moment takes this many bytes.
+_EIGHT_BITS = 1 + 1 / 16
+
+
+def best_change(
+    training: Training, state: TrainState, batch: PyTree, report: Report, peak: int, excess: int
+) -> tuple[str, int]:
+    """The cheapest change that may free `excess` bytes, or else the one that frees most."""
+    objective = training.objective
+    weights, held = _bytes(state.params), _bytes(state)
+    # With one microbatch, the gradient takes the place of the accumulators.
+    gradient = report.accumulators or min(weights, peak - held)
+    one_microbatch = report.activations / objective.devices / objective.microbatches
+    activations = min(max(peak - held - gradient, 0), one_microbatch)
+    examples = batch_size_of("data_parallel", batch) // objective.devices
+    savings = {}
+    if objective.devices > 1 and objective.replica_axes:
+        over = 'pass shard="params"' + " with no shard_over" * objective.is_fsdp
+        spread = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+        saved = held - spread / training.placement.mesh.size
+        savings[f"shard the weights over all devices: {over}"] = saved * (1 + gradient / held)
+    if examples > objective.microbatches and not objective.is_auto:
+        change = f'use more microbatches, up to {examples}, or microbatches="auto"'
+        savings[change] = activations * (1 - objective.microbatches / examples)
+    if not report.has_remat:
+        savings["recompute each layer with jax.checkpoint (remat)"] = activations
+    if not storages(state.opt_state):
+        change = "store bfloat16 parameters and 8-bit state, with narrow_moments(tx, bits=8)"
+        savings[change] = _saved_by_eight_bits(state) + report.accumulators / 2
+    savings["use twice as many devices"] = (held + gradient) / 2 * objective.is_fsdp
+    enough = (change for change, saved in savings.items() if saved >= excess)
+    change = next(enough, max(savings, key=savings.__getitem__))
+    return change, round(savings[change])
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(map(bytes_on_device, jax.tree.leaves(tree)))
+
+
+def _saved_by_eight_bits(state: TrainState) -> float:
+    """Each moment shrinks to 8 bits, a parameter to 16, and a master weight to 8."""
+
+    def saved(tree: PyTree, itemsize: float) -> float:
+        floats = filter(is_trainable, jax.tree.leaves(tree))
+        return sum(bytes_on_device(x) * (1 - itemsize / x.dtype.itemsize) for x in floats)
+
+    # A float32 parameter has no master weight yet.
+    wide = [x for x in jax.tree.leaves(state.params) if x.dtype == jnp.float32]
+    return saved(state.opt_state, _EIGHT_BITS) + saved(state.master, 1) + saved(wide, 3)
