@@ -15,6 +15,7 @@ SECTIONS = [
     "parallel",
     "noise",
     "traffic",
+    "links",
     "reduction",
     "checkpoints",
     "features",

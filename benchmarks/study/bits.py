@@ -54,13 +54,13 @@ class _StoredAs(Workload):
         return super().scores(_cast(params, jnp.float32), *rest)
 
 
-def _transformer(name: str, form: str, seed: int) -> float:
+def _transformer(name: str, factor: int, form: str, seed: int) -> float:
     (build, row), plain = OPTIMIZERS[name], WORKLOADS["transformer"]
-    settings = Cell(plain, row, 1, DEBIAN_FOLDER, Ledger(DOCS / "study-runs.csv")).settings
+    settings = Cell(plain, row, factor, DEBIAN_FOLDER, Ledger(DOCS / "study-runs.csv")).settings
     trainer = Trainer(
         _StoredAs(**vars(plain), dtype=FORMATS[form]),
         DEBIAN_FOLDER,
-        plain.base_batch,
+        factor * plain.base_batch,
         lambda *given, **settings: _stored_as(build(*given, **settings), form),
     )
     return scores_of(trainer, settings, seed)["test_loss"]
@@ -90,7 +90,12 @@ def _fine_tune(form: str, seed: int) -> float:
     return round(float(dp.evaluate(state, gradtx.minibatches(test, 8, shuffle=False))), 4)
 
 
-TASKS = {f"Transformer, {name}": functools.partial(_transformer, name) for name in OPTIMIZERS}
+TASKS = {f"Transformer, {name}": functools.partial(_transformer, name, 1) for name in OPTIMIZERS}
+# At 64 times the batch there are 32 microbatches, which 8 bits sums in bfloat16.
+TASKS |= {
+    f"Transformer at 64×, {name}": functools.partial(_transformer, name, 64)
+    for name in ("AdamW", "Recipe")
+}
 TASKS["distilgpt2, AdamW"] = _fine_tune
 
 
