@@ -14,14 +14,17 @@ INSTALL := -m pip install --quiet --no-compile --editable
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 H100 := .venv-h100
+PUBLIC := .venv-public
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: install install-h100 demo test test-long test-compiler test-h100 lint docs bench \
-	accelerator h100 guide study study-widths study-times study-bits
+.PHONY: install install-h100 install-public demo test test-long test-compiler test-h100 \
+	test-public lint docs bench accelerator h100 guide study study-widths study-times study-bits
 
 install: $(READY)
 
 install-h100: $(H100)/.installed
+
+install-public: $(PUBLIC)/.installed
 
 demo: $(READY)
 	$(BIN)/python -m examples.digits $(ARGS)
@@ -39,6 +42,9 @@ test-compiler: $(READY)
 
 test-h100: $(H100)/.installed
 	$(H100)/bin/python $(PYTEST) --default-xla-flags tests/h100 $(ARGS)
+
+test-public: $(PUBLIC)/.installed
+	$(PUBLIC)/bin/python $(PYTEST) tests/public $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -78,4 +84,10 @@ $(H100)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(H100)
 	$(H100)/bin/python $(INSTALL) . flax pytest pytest-xdist \
 		"jax==0.10.2" "jax-cuda13-plugin[with-cuda]==0.10.2"
+	touch $@
+
+# transformers 4.57 is the last with Flax models. It needs an older tokenizers than the examples do.
+$(PUBLIC)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(PUBLIC)
+	$(PUBLIC)/bin/python $(INSTALL) . flax pytest pytest-xdist "transformers>=4.57,<5" $(PINS)
 	touch $@

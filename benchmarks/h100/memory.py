@@ -70,13 +70,13 @@ def plan(name: str, form: str, case: fsdp.Case) -> gradtx.Plan:
     return dp.plan(shapes, fsdp.batch_of(case))
 
 
-def _largest(name: str, form: str, devices: int, microbatches: int) -> str:
+def _largest(name: str, form: str, devices: int) -> str:
     width, hidden = SIZES[devices]
 
     @functools.cache
     def with_layers(layers: int) -> gradtx.Plan:
         build = functools.partial(decoder.plain, width=width, hidden=hidden, layers=layers)
-        return plan(name, form, fsdp.Case(build, devices, microbatches))
+        return plan(name, form, fsdp.Case(build, devices, microbatches=16))
 
     # The peak is nearly linear in the layers, so interpolation ends in a few steps.
     fits, exceeds = 8, 160
@@ -131,7 +131,5 @@ def one_node() -> str:
 
 def largest() -> str:
     settings = [("AdamW", form) for form in FORMATS] + [("Muon", EIGHT)]
-    columns = {"8 H100s": (8, 1), "With 16 microbatches": (8, 16), "64 H100s": (64, 1)}
-    columns["With 16"] = 64, 16
-    rows = [[*key, *(_largest(*key, *own) for own in columns.values())] for key in settings]
-    return table(["Optimizer", "Storage", *columns], rows)
+    rows = [[*key, *(_largest(*key, devices) for devices in SIZES)] for key in settings]
+    return table(["Optimizer", "Storage", *(f"{devices} H100s" for devices in SIZES)], rows)

@@ -3,11 +3,9 @@
 import jax
 import pytest
 
-from tests.public_models import BATCH, public_model
+from tests.public.models import BATCH, public_model
 from tests.train.losses import stepped
 from tests.trees import assert_close, lenient
-
-pytestmark = pytest.mark.slow
 
 
 # On 2 devices, 4 microbatches have one example a device, and 2 have two.
