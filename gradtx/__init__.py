@@ -24,6 +24,7 @@ from gradtx.optimizers.adagrad import adagrad, scale_by_rss
 from gradtx.optimizers.adam import adam, adamw, scale_by_adam
 from gradtx.optimizers.adascale import adascale, scale_by_adascale
 from gradtx.optimizers.clipping import clip, clip_by_global_norm
+from gradtx.optimizers.find_axes import find_axes
 from gradtx.optimizers.gradient_noise import GradientNoise, track_noise
 from gradtx.optimizers.layer_factors import scale_by_layer
 from gradtx.optimizers.learning_rate import scale, scale_by_learning_rate, scale_by_schedule
@@ -66,7 +67,6 @@ from gradtx.train.state import TrainState
 from gradtx.train.trainer import DataParallel
 from gradtx.train.value_and_grad import value_and_grad
 from gradtx.tree import Axes
-from gradtx.tree.axis_spec import find_axes
 from gradtx.tree.matrices import Matrix
 from gradtx.tree.norms import global_norm
 from gradtx.tree.paths import leaf_paths

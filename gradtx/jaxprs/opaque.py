@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from gradtx.jaxprs.zones import Zones
 
 # For each, the parameter that holds its body or its branches.
-_BODIES = {
+BODIES = {
     "cond": "branches",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -50,7 +50,7 @@ _LINEAR = primitives(
 
 
 def is_opaque(node: Node) -> bool:
-    return node.name in _BODIES or node.name.startswith(KERNELS)
+    return node.name in BODIES or node.name.startswith(KERNELS)
 
 
 def has_kernel(node: Node) -> bool:
@@ -71,7 +71,7 @@ def joins_of(
     }
     if isinstance(node, Marked):
         return {}
-    if node.name not in _BODIES or (node.name in _CUSTOM and has_kernel(node)):
+    if node.name not in BODIES or (node.name in _CUSTOM and has_kernel(node)):
         if not widths:
             return dict.fromkeys(node.outputs, "same")
         return {} if zones.feeds_layer(node) else None
@@ -103,7 +103,7 @@ def joins_of(
 def _bodies(node: Node, twin: Node) -> list[tuple[Any, Sequence[Value], Sequence[Any]]]:
     """Each body with its twin, and the node's arrays that are its inputs and its outputs."""
     own, other = (each.eqn.params for each in (node, twin))
-    programs = own[_BODIES[node.name]], other[_BODIES[node.name]]
+    programs = own[BODIES[node.name]], other[BODIES[node.name]]
     if node.name == "cond":
         return [(pair, node.inputs[1:], node.outputs) for pair in zip(*programs, strict=True)]
     if node.name == "while":

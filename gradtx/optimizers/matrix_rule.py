@@ -128,6 +128,7 @@ class PerMatrix(Stage):
 
     def init(self, scope: Scope) -> Any:
         scope, views, matrices = self._found(scope)
+        self.axes.assume(scope.tree, views)
         devices = Devices(scope, views, {index: scope.params[index] for index in views})
         own = self.init_state(Blocks(scope, matrices, devices))
         beside = {name: stage.init(scope) for name, stage in self.beside.items()}

@@ -1,8 +1,9 @@
 """What both ways of splitting a batch hand back, and what they need to know first."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,13 +13,15 @@ from gradtx.jaxprs.graph import Graph, Value
 from gradtx.jaxprs.searches import has_float16_gradient, has_remat
 from gradtx.train.loop import Sums
 from gradtx.train.objective import Results
+from gradtx.train.traced_axes import axes_in
 from gradtx.train.tracing import Traces
+from gradtx.tree import Axes, Keys
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a plan says of the loss.
+    """What the loss's trace shows, for a plan and for the step's checks.
 
     Attributes:
         passes: How often each microbatch goes forward through the model, apart from remats.
@@ -26,6 +29,7 @@ class Report:
         activations: The bytes of all arrays of the whole batch that the gradient passes through.
         has_remat: Whether any of the loss is under `jax.checkpoint`.
         accumulators: The bytes of the microbatches' summed gradient on one device.
+        read_axes: Given the parameters, it reads their axes from the loss's trace.
     """
 
     passes: int = 1
@@ -33,6 +37,9 @@ class Report:
     activations: int = 0
     has_remat: bool = False
     accumulators: int = 0
+    read_axes: Callable[[PyTree], dict[Keys, Axes]] = dataclasses.field(
+        default=lambda params: {}, compare=False
+    )
 
 
 class Accumulated(NamedTuple):
@@ -69,7 +76,11 @@ def report_on(traces: Traces, graph: Graph, path: set[Value], parts: int = 1) ->
     """What the graph of one of the batch's `parts` shows, given its gradient's path."""
     activations = path & graph.descendants(traces.batch_inputs(graph))
     sizes = (math.prod(x.stacked_shape) * x.aval.dtype.itemsize for x in activations)
-    return Report(activations=parts * sum(sizes), has_remat=has_remat(graph))
+    return Report(
+        activations=parts * sum(sizes),
+        has_remat=has_remat(graph),
+        read_axes=functools.partial(axes_in, traces, graph),
+    )
 
 
 def needed_scale(loss_scale: jax.Array | None, path: set[Value]) -> jax.Array | None:

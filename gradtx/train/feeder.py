@@ -41,9 +41,14 @@ class Feeder:
         """The global batch."""
         processes = self._feeding_processes(batch)
         with self._comparing_shapes(batch) if processes > 1 else contextlib.nullcontext():
-            size = batch_size_of(self._caller, batch) * processes
-            check_divides(self._caller, size, self._devices, microbatches)
+            self.global_size(batch, microbatches)
             return jax.tree.map(self._place, batch)
+
+    def global_size(self, batch: PyTree, microbatches: int) -> int:
+        """The examples of all processes, which must divide among devices and microbatches."""
+        size = batch_size_of(self._caller, batch) * self._feeding_processes(batch)
+        check_divides(self._caller, size, self._devices, microbatches)
+        return size
 
     @contextlib.contextmanager
     def _comparing_shapes(self, batch: PyTree) -> Iterator[None]:
@@ -107,10 +112,11 @@ class Feeder:
         return put(own, self._whole)
 
     def _feeding_processes(self, batch: PyTree) -> int:
-        if self._processes == 1 or all(is_global(leaf) for leaf in jax.tree.leaves(batch)):
+        own = (x for x in jax.tree.leaves(batch) if not isinstance(x, jax.ShapeDtypeStruct))
+        if self._processes == 1 or all(map(is_global, own)):
             return 1
-        own = self.sharding.addressable_devices_indices_map((self._devices,)).values()
-        if len({str(index) for index in own}) * self._processes != self._devices:
+        rows = self.sharding.addressable_devices_indices_map((self._devices,)).values()
+        if len({str(index) for index in rows}) * self._processes != self._devices:
             raise ValueError(
                 f"{self._caller}: several processes share the same examples on this mesh, so they "
                 "cannot each feed their own. Keep the model axis within a process, or pass "

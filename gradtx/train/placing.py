@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -21,12 +21,19 @@ from gradtx.train.parameters import refuse_donated
 from gradtx.train.state import TrainState, first_state
 from gradtx.train.step import Training
 from gradtx.tree import Axes, FlatTree, Keys
-from gradtx.tree.axis_spec import collecting_declarations
-from gradtx.tree.layouts import read_layouts
+from gradtx.tree.axis_spec import (
+    collecting_assumptions,
+    collecting_declarations,
+    read_axes,
+    using_traced_axes,
+)
 from gradtx.tree.shards import MeshAxes, Split, axes_named_by, mesh_axes_of
 
 # A smaller leaf is not worth a warning if it cannot be sharded.
 _LARGE = 2**16
+
+
+type Traced = Mapping[Keys, Axes] | None
 
 
 class Trainings:
@@ -50,6 +57,7 @@ class Trainings:
         self._state_axes, self._param_axes, self._settings = state_axes, param_axes, settings
         self.first_state = functools.partial(first_state, tx, settings["loss_scaling"])
         self._known: dict[Hashable, list[Training]] = {}
+        self._axes: dict[Hashable, Traced] = {}
 
     def of_state(self, state: TrainState) -> Training:
         if not isinstance(state, TrainState):
@@ -60,28 +68,39 @@ class Trainings:
         for leaf in jax.tree.leaves(state):
             refuse_donated("data_parallel", leaf)
         _refuse_host_memory(state)
-        return self.of_shapes(jax.tree.map(shape_of, state), state.params, is_new=False)
+        shapes = jax.tree.map(shape_of, state)
+        return self.of_shapes(shapes, state.params, self._axes.get(_outline(shapes)), is_new=False)
 
-    def of_shapes(self, shapes: TrainState, params: PyTree, *, is_new: bool = True) -> Training:
+    def remember(self, shapes: TrainState, training: Training) -> None:
+        """Have later states of this kind use the axes that their `init` read."""
+        self._axes[_outline(shapes)] = training.traced_axes
+
+    def of_shapes(
+        self, shapes: TrainState, params: PyTree, axes: Traced, *, is_new: bool = True
+    ) -> Training:
         """The step for a state of these shapes, whose parameters are placed like `params`."""
-        outline = jax.tree.structure(shapes), tuple(leaf.shape for leaf in jax.tree.leaves(shapes))
-        known = self._known.setdefault(outline, [])
+        known = self._known.setdefault(_outline(shapes), [])
         splits = given_splits(FlatTree(params), self.mesh)
-        for training in reversed(known):
+        for training in reversed([each for each in known if each.traced_axes == axes]):
             # Within a run, a leaf that has lost its placement gets it back.
             pairs = zip(splits.values(), training.objective.splits, strict=True)
             is_run = not is_new and all(not any(split) or split == own for split, own in pairs)
             if is_run or splits == training.placement.splits:
                 return training
-        known.append(self._placed(shapes, splits))
+        with using_traced_axes(axes or {}):
+            known.append(self._placed(shapes, splits, axes))
         return known[-1]
 
-    def _placed(self, shapes: TrainState, splits: dict[Keys, Split]) -> Training:
-        with collecting_declarations() as declared, collecting_narrowed() as narrowed:
+    def _placed(self, shapes: TrainState, splits: dict[Keys, Split], traced: Traced) -> Training:
+        with (
+            collecting_declarations() as declared,
+            collecting_assumptions() as assumed,
+            collecting_narrowed() as narrowed,
+        ):
             jax.eval_shape(lambda params: self._tx.init(widen_tree(params)), shapes.params)
         tree = FlatTree(shapes.params)
         said = {tree.position[keys]: declared.get(keys, Axes()) for keys in tree.arrays()}
-        axes = {tree.keys[index]: each for index, each in read_layouts(tree, said).items()}
+        axes = {tree.keys[index]: each for index, each in read_axes(tree, said).items()}
         # A loss with Explicit shardings is written for the user's placement, if there is one.
         is_placed = bool(set(jax.tree.leaves(list(splits.values()))) & set(self._param_axes))
         param_axes = () if is_placed and self.objective.explicit_sharding else self._param_axes
@@ -103,9 +122,15 @@ class Trainings:
             objective=objective,
             placement=placement,
             shardings=shardings,
+            traced_axes=traced,
+            assumed_axes=assumed if traced is None else {},
             tx=self._tx,
             **self._settings,
         )
+
+
+def _outline(shapes: TrainState) -> Hashable:
+    return jax.tree.structure(shapes), tuple(leaf.shape for leaf in jax.tree.leaves(shapes))
 
 
 def _warn_of_whole_leaves(placement: Placement) -> None:
@@ -123,7 +148,7 @@ def _warn_of_whole_leaves(placement: Placement) -> None:
             f'data_parallel: shard="params" cannot shard "{path}" of shape {whole[path].shape}'
             f"{others}, since no free axis is a multiple of {devices}. Every device holds all of "
             "it. Use a number of devices that divides an axis, or pass shard_over.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

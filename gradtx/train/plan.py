@@ -136,10 +136,10 @@ def _traced(
     """The programs of a gradient and of a whole step, and a report on the loss."""
     # The trial that decides on skipping would count as a second update.
     training = dataclasses.replace(training, skip_nonfinite=False)
-    scope = unfrozen_scope(training.tx, state.params, state.opt_state, tx_args)
     reports = []
 
-    def differentiate(state: TrainState, batch: PyTree, loss_args: Any, _: Any) -> None:
+    def differentiate(state: TrainState, batch: PyTree, loss_args: Any, tx_args: Any) -> None:
+        scope = unfrozen_scope(training.tx, state.params, state.opt_state, tx_args)
         reports.append(training.gradient(state, scope, batch, loss_args)[0].report)
 
     def program(function: Callable[..., Any]) -> Any:

@@ -25,7 +25,10 @@ from gradtx.train.frozen import unfrozen_scope
 from gradtx.train.gradient import Aux, Gradient, gradient
 from gradtx.train.objective import Inputs, Objective, fold_keys, total, with_keys_of
 from gradtx.train.state import TrainState
+from gradtx.train.traced_axes import refuse_misreading
 from gradtx.train.trained import gradient_tree, trained_leaves, with_trained_leaves
+from gradtx.tree import Axes, Keys
+from gradtx.tree.axis_spec import using_traced_axes
 from gradtx.tree.norms import norm_of_leaves
 from gradtx.tree.shards import spec_of, with_auto_axes
 from gradtx.tree.updates import apply_updates
@@ -41,11 +44,15 @@ class Training:
         objective: The loss, which knows how the parameters and their gradients are split.
         placement: How the optimizer's work is split.
         shardings: A sharding for each array of the state.
+        traced_axes: The axes that `init` read from the loss, or None if it had no batch.
+        assumed_axes: Without those, what the optimizer took the leaves for.
     """
 
     objective: Objective
     placement: Placement
     shardings: TrainState
+    traced_axes: Mapping[Keys, Axes] | None
+    assumed_axes: Mapping[Keys, Axes]
     tx: Transform
     skip_nonfinite: bool
     spike_factor: Scalar | None
@@ -77,12 +84,12 @@ class Training:
         return self.trace(state, *others).lower()
 
     def on_mesh(self, function: Callable[..., Any], out_shardings: PyTree = ()) -> Any:
-        """`function` with Auto axes, on which the optimizer must be told its leaves' splits."""
+        """`function` with Auto axes, where the optimizer is told its leaves' splits and axes."""
         placement = self.placement
         splits = {(k, x.shape): placement.split(k) for k, x in placement.params.arrays().items()}
 
         def run(*args: Any) -> Any:
-            with knowing_splits(splits):
+            with knowing_splits(splits), using_traced_axes(self.traced_axes or {}):
                 return function(*args)
 
         specs = jax.tree.map(lambda each: getattr(each, "spec", each), out_shardings)
@@ -108,6 +115,8 @@ class Training:
         """The next state, the metrics, the auxiliary outputs and whether the update failed."""
         scope = unfrozen_scope(self.tx, state.params, state.opt_state, tx_args)
         found, norm = self.gradient(state, scope, batch, loss_args)
+        if self.assumed_axes:
+            refuse_misreading(state.params, self.assumed_axes, found.report.read_axes(state.params))
         metrics = {f"loss/{name}": term for name, term in found.terms.items() if name}
         metrics["loss"] = total(found.terms)
         keywords = {"value": metrics["loss"], "weight": found.weight}

@@ -1,6 +1,7 @@
 """What `data_parallel` returns: the calls that users make, from the host's side."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ import numpy as np
 from gradtx.base import PyTree, checks
 from gradtx.data import batch_size_of, check_divides
 from gradtx.sharding.hosts import put
+from gradtx.sharding.placement import given_splits
 from gradtx.train.arguments import (
     checked_keywords,
     checked_model,
@@ -30,6 +32,9 @@ from gradtx.train.placing import Trainings, refuse_idle_axes
 from gradtx.train.plan import Plan, plan_of
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
+from gradtx.train.traced_axes import traced_axes
+from gradtx.tree import FlatTree
+from gradtx.tree.axis_spec import using_traced_axes
 from gradtx.tree.shards import with_auto_axes
 
 Keywords = Mapping[str, Any] | None
@@ -58,26 +63,36 @@ class DataParallel:
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.step))
 
-    def init(self, params: PyTree, *, model_state: PyTree = None, key: Any = None) -> TrainState:
+    def init(
+        self,
+        params: PyTree,
+        *,
+        batch: PyTree = None,
+        model_state: PyTree = None,
+        key: Any = None,
+        loss_args: Keywords = None,
+    ) -> TrainState:
         """The first state, built in place on the mesh. The given arrays stay usable.
 
         Args:
             params: The parameters. Shardings that they have, or that their Flax boxes name, are
                 kept. A function that returns them is run straight into their shards. From
                 `jax.ShapeDtypeStruct`s it makes a state of those, and allocates nothing.
+            batch: A batch as for `step`, or a global batch's shapes. With it, Muon, Shampoo and
+                `large_batch_optimizer` read each weight's role from how the loss uses it.
             model_state: What the model changes by itself, such as batch statistics. `loss_fn`
                 then gets `model_state=` and returns the new one after the loss. Typed random
                 keys in it, such as NNX's, are varied for each step.
             key: A random key. `loss_fn` then gets `key=`, a new one for each step.
+            loss_args: The keywords that `loss_fn` needs for that batch, or their shapes.
         """
         make = params if callable(params) and jax.tree_util.all_leaves([params]) else None
         if make is not None:
             params = jax.eval_shape(with_auto_axes(make, self.mesh.abstract_mesh, jax.P()))
         given = checked_model(params, model_state, key)
         leaves = jax.tree.leaves(given)
-        shapes = jax.eval_shape(self._trainings.first_state, *jax.tree.map(shape_of, given))
-        refuse_loss_scaling(shapes.opt_state)
-        training = self._trainings.of_shapes(shapes, given[0])
+        training, shapes = self._training_for(given, batch, loss_args)
+        self._trainings.remember(shapes, training)
         shardings = training.shardings
         if make is None and any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
             return jax.tree.map(shape_of, shapes, shardings)
@@ -95,6 +110,24 @@ class DataParallel:
             state = jax.jit(build, out_shardings=shardings)(arrays, model)
         refuse_first_rate(state.opt_state)
         return state
+
+    def _training_for(
+        self, given: tuple[PyTree, ...], batch: PyTree, loss_args: Keywords
+    ) -> tuple[Training, TrainState]:
+        """The step and the state's shapes, for these parameters, model state and key."""
+        described, axes = jax.tree.map(shape_of, given), None
+        if batch is not None:
+            splits = list(given_splits(FlatTree(given[0]), self.mesh).values())
+            objective = dataclasses.replace(self._objective, splits=splits)
+            keywords = jax.tree.map(shape_of, dict(loss_args or {}))
+            inputs = Inputs(*described)._replace(loss_args=keywords)
+            size = self._feeder.global_size(batch, objective.microbatches)
+            axes = traced_axes(objective, inputs, jax.tree.map(shape_of, batch), size)
+        with using_traced_axes(axes or {}):
+            # A new function each time, since JAX would reuse a trace that had other axes.
+            shapes = jax.eval_shape(lambda *x: self._trainings.first_state(*x), *described)
+        refuse_loss_scaling(shapes.opt_state)
+        return self._trainings.of_shapes(shapes, given[0], axes), shapes
 
     def step(
         self,
@@ -169,14 +202,20 @@ class DataParallel:
         nothing is allocated. `batch` has the size of the global batch.
         """
         with jax.set_mesh(self.mesh):
-            training, arguments = self._described(state, batch, loss_args, tx_args)
+            training = self._trainings.of_state(state)
+            training, arguments = self._described(training, state, batch, loss_args, tx_args)
             return training.lower(*arguments)
 
     def _described(
-        self, state: TrainState, batch: PyTree, loss_args: Keywords, tx_args: Keywords
+        self,
+        training: Training,
+        state: TrainState,
+        batch: PyTree,
+        loss_args: Keywords,
+        tx_args: Keywords,
     ) -> tuple[Training, tuple[Any, ...]]:
         """The step for these arguments, and their shapes and shardings."""
-        training, size = self._trainings.of_state(state), batch_size_of("data_parallel", batch)
+        size = batch_size_of("data_parallel", batch)
         check_divides("data_parallel", size, self._objective.devices, self._objective.microbatches)
         whole, is_traced = (
             training.placement.replicated,
@@ -204,7 +243,7 @@ class DataParallel:
         leaves, structure = jax.tree.flatten(others)
         outline = training, structure, *map(jax.typeof, leaves)
         if outline not in self._fitted:
-            self._fitted[outline] = self._described(state, *others)[0]
+            self._fitted[outline] = self._described(training, state, *others)[0]
         return self._fitted[outline]
 
     def plan(
@@ -220,6 +259,7 @@ class DataParallel:
         """What a step will cost each device, and whether it fits. Print the result.
 
         It compiles the step and allocates nothing, so the mesh may be of `compile_only_devices`.
+        The step is that of `init(params, batch=batch)`.
 
         Args:
             params: The parameters or their shapes, or a function that returns them, as for `init`.
@@ -228,9 +268,10 @@ class DataParallel:
         if callable(params) and jax.tree_util.all_leaves([params]):
             params = jax.eval_shape(with_auto_axes(params, self.mesh.abstract_mesh, jax.P()))
         params = jax.tree.map(lambda x: shape_of(x, getattr(x, "sharding", None)), params)
-        state = self.init(params, model_state=model_state, key=key)
+        given, batch = checked_model(params, model_state, key), jax.tree.map(shape_of, batch)
+        training, state = self._training_for(given, batch, loss_args)
         with jax.set_mesh(self.mesh):
-            training, arguments = self._described(state, batch, loss_args, tx_args)
+            training, arguments = self._described(training, state, batch, loss_args, tx_args)
             return plan_of(training, *arguments)
 
     def evaluate(

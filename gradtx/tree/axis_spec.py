@@ -5,10 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gradtx.base import PyTree, checks
+from gradtx.base import checks
 from gradtx.base.context import setting
-from gradtx.base.dtypes import is_trainable
-from gradtx.base.tables import table_text
 from gradtx.tree.axes import Axes
 from gradtx.tree.layouts import read_layouts
 from gradtx.tree.paths import FlatTree, Keys
@@ -25,9 +23,46 @@ _collected: contextvars.ContextVar[dict[Keys, Axes] | None] = contextvars.Contex
 )
 
 
+_assumed: contextvars.ContextVar[dict[Keys, Axes]] = contextvars.ContextVar("assumed axes")
+_traced: contextvars.ContextVar[Mapping[Keys, Axes]] = contextvars.ContextVar("traced axes")
+
+
 def collecting_declarations() -> AbstractContextManager[Any]:
     """Gather what the transforms that run in here were told, also those inside Optax's wrappers."""
     return setting(_collected, {})
+
+
+def using_traced_axes(axes: Mapping[Keys, Axes]) -> AbstractContextManager[Any]:
+    """Tell the transforms that run in here how the loss uses each leaf."""
+    return setting(_traced, axes)
+
+
+def read_axes(tree: FlatTree, said: Mapping[int, Axes]) -> dict[int, Axes]:
+    """What the user said of each leaf, completed by the trace, or else by what is certain."""
+    known = _traced.get({})
+    traced = {i: _completed(said[i], known[tree.keys[i]]) for i in said if tree.keys[i] in known}
+    said = {**said, **traced}
+    vectors = {index: axes for index, axes in traced.items() if axes.kind == "vector"}
+    return with_roles(tree, read_layouts(tree, said), said) | vectors
+
+
+def collecting_assumptions() -> AbstractContextManager[dict[Keys, Axes]]:
+    """Gather what the transforms that run in here rely on, and were not told."""
+    return setting(_assumed, {})
+
+
+def _completed(said: Axes, traced: Axes) -> Axes:
+    if said.inputs:
+        return said | Axes(kind=None if traced.kind == "vector" else traced.kind)
+    layers, experts, inputs, outputs = (
+        tuple(axis for axis in axes if axis not in said.stack)
+        for axes in (traced.layers, traced.experts, traced.inputs, traced.outputs)
+    )
+    stack = Axes(sorted(said.layers + layers), sorted(said.experts + experts)) | said
+    if said.kind == "vector" or not (inputs and outputs):
+        return stack | Axes(kind="vector" if traced.kind == "vector" else None)
+    parts = traced.parts if outputs[0] == traced.outputs[0] else ()
+    return stack | Axes(inputs=inputs, outputs=outputs, parts=parts, kind=traced.kind)
 
 
 def _telling(axes: Axes) -> tuple[bool, ...]:
@@ -67,12 +102,21 @@ class AxisSpec:
         return declared
 
     def found(self, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:
-        """What the user said and what is certain. An ambiguous leaf has no `kind`."""
-        said = self._said(tree, among)
-        found = read_layouts(tree, said)
+        """What `read_axes` gives. An ambiguous leaf has no `kind`."""
+        found = read_axes(tree, self._said(tree, among))
         for index, axes in found.items():
             self._check_parts(tree, index, axes)
-        return with_roles(tree, found, said)
+        return found
+
+    def assume(self, tree: FlatTree, found: Mapping[int, Axes], *, kinds: bool = False) -> None:
+        """Record that a transform relies on these matrices' axes, and maybe on their kinds."""
+        if (assumed := _assumed.get(None)) is None:
+            return
+        for index, said in self._said(tree, list(found)).items():
+            own = found[index]
+            sides = _NOTHING if said.inputs else Axes(inputs=own.inputs, outputs=own.outputs)
+            kind = Axes(kind=own.kind if kinds and not said.kind else None)
+            assumed[tree.keys[index]] = assumed.get(tree.keys[index], _NOTHING) | sides | kind
 
     def matrices(self, tree: FlatTree, among: Sequence[int]) -> dict[int, Axes]:
         """The axes of the leaves that hold matrices. It refuses to guess."""
@@ -82,10 +126,10 @@ class AxisSpec:
             raise ValueError(
                 f'{self._caller}: cannot tell the axes of "{path}", of shape '
                 f"{tree.shapes[unclear[0]]}{f', and {more} more' if more else ''}. "
-                "If the first axis counts layers or experts, pass stacked= with a glob for all "
-                f'such leaves. Otherwise pass axes={{"{path}": gradtx.Axes(...)}}, with layers=, '
-                'experts=, inputs=, outputs= or kind="vector". '
-                "print(gradtx.find_axes(params)) shows what is known."
+                "Let gradtx read that from the loss: call dp.init(params, batch=batch), or in "
+                "a loop of your own pass axes=gradtx.find_axes(params, loss_fn, batch). Or declare "
+                f'it, with stacked= for a first axis of layers, or axes={{"{path}": '
+                "gradtx.Axes(...)}."
             )
         return {index: axes for index, axes in found.items() if axes.kind != "vector"}
 
@@ -131,43 +175,3 @@ class AxisSpec:
                 f'{self._caller}: parts={axes.parts} do not divide axis {axis} of "'
                 f'{tree.paths[index]}", of shape {shape}. If that is the wrong axis, name outputs.'
             )
-
-
-class FoundAxes(dict[str, Axes]):
-    """Axes by path, which print as a table."""
-
-    shapes: dict[str, tuple[int, ...]]
-
-    def __repr__(self) -> str:
-        names = ["layers", "experts", "inputs", "outputs", "parts"]
-        names = [name for name in names if any(getattr(axes, name) for axes in self.values())]
-        lines = [["leaf", "shape", "kind", *names]]
-        for path, axes in self.items():
-            cells = (",".join(map(str, getattr(axes, name))) for name in names)
-            lines.append([path, str(self.shapes[path]), axes.kind or "ambiguous", *cells])
-        return table_text(lines, "<" * len(lines[0]))
-
-
-@checks.checked
-def find_axes(params: PyTree, *, stacked: Choice = None, axes: AxesByGlob = None) -> FoundAxes:
-    """What each leaf's axes mean, as Muon sees them: a dict of `Axes` that prints as a table.
-
-    LARS and LAMB use only what they are told. To tell them all this, pass the result as `axes`.
-
-    Args:
-        params: The parameters, or their shapes.
-        stacked: The leaves whose leading axis counts layers: short for `Axes(layers=0)`.
-        axes: A dict from globs to `Axes`. Where several match, the first to say a thing wins.
-
-    Examples:
-        >>> gradtx.find_axes({"kernel": jnp.ones((12, 8, 4)), "bias": jnp.ones((12, 4))})
-        leaf    shape       kind    layers  inputs  outputs
-        bias    (12, 4)     vector  0
-        kernel  (12, 8, 4)  matrix  0       1       2
-    """
-    tree = FlatTree(params)
-    trained = [index for index, leaf in enumerate(tree.leaves) if is_trainable(leaf)]
-    found = AxisSpec.of(stacked, axes).found(tree, trained)
-    result = FoundAxes({tree.paths[index]: each for index, each in found.items()})
-    result.shapes = dict(zip(tree.paths, tree.shapes, strict=True))
-    return result

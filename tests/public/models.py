@@ -37,7 +37,13 @@ def _contrastive_loss(model, params, batch, rng):
     return -jnp.mean(jnp.diag(jax.nn.log_softmax(logits, 0) + jax.nn.log_softmax(logits, 1)))
 
 
+def _image_loss(model, params, batch, rng):
+    logits = model(batch["pixels"], params=params, dropout_rng=rng, train=True).logits
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["ids"][:, 0] % 2).mean()
+
+
 _MODELS = {
+    "vit": ("FlaxViTForImageClassification", _IMAGES, _image_loss),
     "gpt2": (
         "FlaxGPT2LMHeadModel",
         {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2},

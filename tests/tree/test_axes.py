@@ -212,7 +212,7 @@ def test_declared_layers_step_as_if_alone(name, tree, told, stack):
 def test_scanned_layers_are_found_or_refused(name):
     tx = OPTIMIZERS[name]()
     assert_as_if_alone(tx, tx, {"kernel": (3, 8, 4), "bias": (3, 4), "scale": (3, 8)}, along(0))
-    with pytest.raises(ValueError, match=r'cannot tell the axes of "experts".* pass stacked='):
+    with pytest.raises(ValueError, match=r'cannot tell the axes of "experts".* with stacked='):
         tx.init(shapes({"experts": (4, 8, 16)}))
     OPTIMIZERS[name](exclude="experts").init(shapes({"experts": (4, 8, 16)}))
 
