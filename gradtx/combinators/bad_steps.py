@@ -1,7 +1,6 @@
 """Leaving out steps whose gradient would do lasting harm."""
 
 import dataclasses
-import functools
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -99,7 +98,11 @@ class _SkipNonfinite(Wrapper):
             norm = jax.lax.stop_gradient(jnp.where(jnp.isnan(norm), jnp.inf, norm))
             norm = jax.lax.pmax(as_varying(norm, mapped), mapped)
         good, skips = judge(state.skips, norm, self.spike_factor)
-        fork = functools.partial(flow.fork, grads)
+
+        def fork() -> Flow:
+            # After a select, a NaN in the unused update would still reach a derivative of the step.
+            return flow.fork({index: jnp.where(good, grad, 0) for index, grad in grads.items()})
+
         inner = run_if(good, self.inner, flow, scope, state.inner_state, fork, is_mostly_due=True)
         if (weight := flow.weight("skip_nonfinite")) is not None:
             inner = count_skipped(inner, jnp.where(good, 0, weight))

@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
@@ -192,7 +193,9 @@ class Graph:
             # JAX traces its own functions once, so their lines are those of some earlier call.
             if not is_library(getattr(body, "jaxpr", body).debug_info.func_filename):
                 source = no_call.replace(name_stack=source.name_stack)
-            return self._add(body, inputs, blocks, source)
+            inputs = self._constrained(inputs, eqn.params.get("in_shardings"), blocks, source)
+            results = self._add(body, inputs, blocks, source)
+            return self._constrained(results, eqn.params.get("out_shardings"), blocks, source)
         if name == "remat2":
             remat = self._append(Remat(name, eqn, source, blocks, inputs))
             remat.outputs = self._add(eqn.params["jaxpr"], inputs, (*blocks, remat), no_call)
@@ -209,6 +212,18 @@ class Graph:
         node.outputs = [self._value(var.aval, blocks=blocks, node=node) for var in eqn.outvars]
         self.nodes.append(node)
         return node.outputs
+
+    def _constrained(
+        self, values: list[Value], shardings: Any, blocks: tuple[Block, ...], source: Any
+    ) -> list[Value]:
+        """A jitted call's own shardings, as constraints that outlast its being written out."""
+        values = list(values)
+        for index, sharding in enumerate(shardings or ()):
+            if isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_auto:
+                pin = functools.partial(jax.lax.with_sharding_constraint, shardings=sharding)
+                program = jax.make_jaxpr(pin)(values[index].aval)
+                (values[index],) = self._add(program, [values[index]], blocks, source)
+        return values
 
     def _add_scan(self, scan: Scan) -> list[Value]:
         body, inside = scan.eqn.params["jaxpr"], (*scan.blocks, scan)

@@ -64,15 +64,18 @@ def uses_float16(function: Callable[[Any], Any], argument: Any) -> bool:
 def has_float16_gradient(differentiated: set[Value]) -> bool:
     """Whether the backward pass through these arrays computes any float16 value."""
     nodes = {value.node for value in differentiated if not isinstance(value.node, Scan | None)}
-    for node in filter(None, nodes):
-        eqns = [node.eqn]
-        if node.name == "custom_vjp_call":
-            inputs = [i for i, x in enumerate(node.inputs) if x in differentiated]
-            outputs = [i for i, x in enumerate(node.outputs) if is_trainable(x.aval)]
-            eqns = derivative(node, inputs, outputs).eqns
-        if _has_float16(eqns):
-            return True
+    if any(_has_float16(_with_backward(node, differentiated)) for node in filter(None, nodes)):
+        return True
     return any(value.aval.dtype == jnp.float16 for value in differentiated)
+
+
+def _with_backward(node: Node, differentiated: set[Value]) -> list[JaxprEqn]:
+    """A node's equation, or those of both passes if the backward one is the user's own."""
+    if node.name != "custom_vjp_call" or differentiated.isdisjoint(node.outputs):
+        return [node.eqn]
+    inputs = [i for i, x in enumerate(node.inputs) if x in differentiated]
+    outputs = [i for i, x in enumerate(node.outputs) if is_trainable(x.aval)]
+    return list(derivative(node, inputs, outputs).eqns)
 
 
 def shardings_in(eqn: JaxprEqn) -> list[Any]:
@@ -89,14 +92,20 @@ def mesh_axes_in(program: Program) -> set[Any]:
     return {axis for sharding in shardings for axis in axes_named_by(sharding)}
 
 
-def placing_nodes(graph: Graph, axes: Collection[Any]) -> list[Node]:
+def placing_nodes(graph: Graph, differentiated: set[Value], axes: Collection[Any]) -> list[Node]:
     """Those with a sharding that names one of these mesh axes, or a mesh of real devices."""
 
     def is_placing(sharding: Any) -> bool:
         is_concrete = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
         return is_concrete or not axes_named_by(sharding).isdisjoint(axes)
 
-    return [node for node in graph.nodes if any(map(is_placing, shardings_in(node.eqn)))]
+    return [
+        node
+        for node in graph.nodes
+        if any(
+            is_placing(x) for eqn in _with_backward(node, differentiated) for x in shardings_in(eqn)
+        )
+    ]
 
 
 def constant_outputs(program: Program) -> list[bool]:

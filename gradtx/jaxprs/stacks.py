@@ -61,7 +61,11 @@ class Stacks:
         views = {x: (leaf, tuple(range(len(x.shape)))) for leaf, x in weights.items()}
         layers: dict[Value, Layer] = {}
         for value in filter(path.__contains__, graph.values):
-            if not value.node or not (view := views.get(value.sources[0])):
+            if (
+                not value.node
+                or 0 in value.stacked_shape
+                or not (view := views.get(value.sources[0]))
+            ):
                 continue
             if isinstance(value.node, Scan) and value in value.node.slices:
                 layers[value] = Layer(*view, len(layers))

@@ -7,13 +7,34 @@ from gradtx.base import PyTree
 from gradtx.base.dtypes import is_trainable
 from gradtx.data import batch_size_of
 from gradtx.precision.storage import storages
-from gradtx.sharding.mesh import bytes_on_device
+from gradtx.sharding.mesh import bytes_on_device, size_of
 from gradtx.train.accumulated import Report
+from gradtx.train.accumulators import MOST_ROUNDINGS
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
+from gradtx.train.trained import trained_leaves
+from gradtx.tree.shards import mesh_axes_of
 
 # With its share of a scale, an element of an 8-bit moment takes this many bytes.
 _EIGHT_BITS = 1 + 1 / 16
+
+
+def gradient_bytes(training: Training, state: TrainState, microbatches: int) -> float:
+    """About what the summed gradient takes on a device, with this many microbatches.
+
+    Several are summed where the weights are stored. One alone goes to the optimizer's shards.
+    """
+    objective, sizes = training.objective, training.placement.mesh.shape
+    total = 0.0
+    for index, leaf in enumerate(trained_leaves(state.params)):
+        if microbatches == 1 and objective.shards:
+            shards = size_of(mesh_axes_of(objective.shards[index]), sizes)
+            total += leaf.size * leaf.dtype.itemsize / shards
+        else:
+            is_narrow = index in objective.narrow and microbatches <= MOST_ROUNDINGS
+            itemsize = 2 if is_narrow else max(leaf.dtype.itemsize, 4)
+            total += bytes_on_device(leaf) / leaf.dtype.itemsize * itemsize
+    return total
 
 
 def best_change(
@@ -21,21 +42,32 @@ def best_change(
 ) -> tuple[str, int]:
     """The cheapest change that may free `excess` bytes, or else the one that frees most."""
     objective = training.objective
-    weights, held = _bytes(state.params), _bytes(state)
+    held = _bytes(state)
     # With one microbatch, the gradient takes the place of the accumulators.
-    gradient = report.accumulators or min(weights, peak - held)
+    gradient = report.accumulators or min(gradient_bytes(training, state, 1), peak - held)
     one_microbatch = report.activations / objective.devices / objective.microbatches
     activations = min(max(peak - held - gradient, 0), one_microbatch)
     examples = batch_size_of("data_parallel", batch) // objective.devices
     savings = {}
-    if objective.devices > 1 and objective.replica_axes:
+    if size_of(objective.replica_axes, training.placement.mesh.shape) > 1:
         over = 'pass shard="params"' + " with no shard_over" * objective.is_fsdp
         spread = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
         saved = held - spread / training.placement.mesh.size
-        savings[f"shard the weights over all devices: {over}"] = saved * (1 + gradient / held)
-    if examples > objective.microbatches and not objective.is_auto:
-        change = f'use more microbatches, up to {examples}, or microbatches="auto"'
-        savings[change] = activations * (1 - objective.microbatches / examples)
+        savings[f"shard the weights over all devices: {over}"] = saved + report.accumulators * (
+            1 - 1 / size_of(objective.replica_axes, training.placement.mesh.shape)
+        )
+    if not objective.is_auto:
+        now = gradient_bytes(training, state, objective.microbatches)
+        by_count = {
+            count: activations * (1 - objective.microbatches / count)
+            + now
+            - gradient_bytes(training, state, count)
+            for count in range(1, examples + 1)
+            if examples % count == 0
+        }
+        count = max(by_count, key=by_count.__getitem__)
+        more = "more" if count > objective.microbatches else "fewer"
+        savings[f'use {more} microbatches: {count}, or "auto"'] = by_count[count]
     if not report.has_remat:
         savings["recompute each layer with jax.checkpoint (remat)"] = activations
     if not storages(state.opt_state):

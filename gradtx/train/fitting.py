@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 
@@ -13,6 +13,8 @@ from gradtx.sharding.hosts import largest_of_all
 from gradtx.sharding.mesh import bytes_on_device
 from gradtx.sharding.programs import peak_bytes
 from gradtx.train import plan
+from gradtx.train.advice import gradient_bytes
+from gradtx.train.gradient import SplitError
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
 
@@ -23,7 +25,7 @@ _USABLE = 0.95
 
 def fitted(training: Training, state: TrainState, batch: PyTree, *keywords: PyTree) -> Training:
     """The step with that many microbatches, for arguments of these shapes and shardings."""
-    mesh = training.placement.mesh
+    mesh, refusals = training.placement.mesh, []
     examples = batch_size_of("data_parallel", batch) // training.objective.devices
 
     @functools.cache
@@ -31,40 +33,65 @@ def fitted(training: Training, state: TrainState, batch: PyTree, *keywords: PyTr
         objective = dataclasses.replace(training.objective, microbatches=examples // size)
         return dataclasses.replace(training, objective=objective)
 
-    def peak_at(size: int) -> float:
+    def can_split(size: int) -> bool:
+        try:
+            with_size(size).trace(state, batch, *keywords)
+        except SplitError as refusal:
+            refusals.append(refusal)
+            return False
+        return True
+
+    def peak_at(size: int) -> float | None:
+        if not can_split(size):
+            return None
         compiled = with_size(size).lower(state, batch, *keywords).compile()
         return largest_of_all(peak_bytes(compiled), mesh)
 
+    sizes = [size for size in range(1, examples + 1) if examples % size == 0]
+    # A loss that works on groups of examples has a smallest size. This also refuses, on any
+    # device, a loss that cannot be split or whose result depends on the split.
+    smallest = next(filter(can_split, sizes[:-1]), examples)
+    if smallest == examples and refusals:
+        raise refusals[0]
     capacity = -largest_of_all(-(plan.capacity_of(mesh) or math.inf), mesh)
-    if math.isinf(capacity):
-        # A CPU has no limit. A loss that would be refused on an accelerator is refused here too.
-        with_size(1).trace(state, batch, *keywords)
+    if math.isinf(capacity):  # as on a CPU
         return with_size(examples)
     held = sum(map(bytes_on_device, jax.tree.leaves(state)))
-    return with_size(largest_size(examples, peak_at, held, _USABLE * capacity))
+    fixed = {
+        n: held + gradient_bytes(training, state, examples // n) for n in sizes if n >= smallest
+    }
+    return with_size(largest_size(fixed, peak_at, _USABLE * capacity))
 
 
-def largest_size(examples: int, peak_at: Callable[[int], float], held: float, room: float) -> int:
-    """The largest divisor of `examples` whose peak is within `room`, or else the lowest peak's.
+def largest_size(
+    fixed: Mapping[int, float], peak_at: Callable[[int], float | None], room: float
+) -> int:
+    """The largest size of microbatch whose peak is within `room`, or else the lowest peak's.
 
-    The search goes up from one example, since a TPU's compiler refuses a program that is too large.
+    `fixed` has each size's state and gradient. The rest of a peak grows with the size, so two
+    peaks predict the others. The search goes up, since a TPU's compiler refuses a large program.
     """
-    sizes = [size for size in range(1, examples + 1) if examples % size == 0]
-    peaks = {1: peak_at(1)}
-    if peaks[1] > room and examples > 1:  # fewer microbatches may need smaller accumulators
-        peaks[sizes[1]] = peak_at(sizes[1])
-    while fitting := sorted(size for size, peak in peaks.items() if peak <= room):
-        best = fitting[-1]
-        over = min((size for size in peaks if size > best), default=None)
-        untried = [size for size in sizes if best < size < (over or math.inf)]
-        if not untried or len(peaks) == _MOST_COMPILES:
-            return best
-        # With one point only, all that is not held is taken to grow with the microbatch.
-        other = over or [0, *fitting][-2]
-        slope = (peaks[best] - peaks.get(other, held)) / (best - other)
-        likely = [size for size in untried if peaks[best] + slope * (size - best) <= room]
-        if not likely and 0 < other < best:  # the peak rises at least as fast as it has so far
-            return best
-        size = max(likely, default=untried[0])
-        peaks[size] = peak_at(size)
-    return min(peaks, key=peaks.__getitem__)
+    peaks: dict[int, float] = {}
+    untried, best = sorted(fixed), 0
+
+    def rest(size: int) -> float:
+        return peaks[size] - fixed[size] if size else 0
+
+    def at_least(size: int) -> float:
+        return fixed[size] + rest(max((n for n in peaks if n < size), default=0))
+
+    def predicted(size: int) -> float:
+        # From one peak alone, all the rest is taken to grow with the size.
+        a, b, *_ = *sorted(peaks, key=lambda n: abs(n - size)), 0
+        return fixed[size] + rest(a) + (rest(a) - rest(b)) / (a - b) * (size - a)
+
+    while len(peaks) < _MOST_COMPILES:
+        hopeful = [n for n in untried if n > best and at_least(n) <= room]
+        likely = [n for n in hopeful if peaks and predicted(n) <= room]
+        is_settled = len(peaks) > 1 and best == max(peaks)
+        if not (choices := likely[::-1] or hopeful * (not is_settled)):
+            break
+        untried.remove(size := choices[0])
+        if (peak := peak_at(size)) is not None:
+            peaks[size], best = peak, size if peak <= room else best
+    return best or min(peaks or fixed, key=(peaks or fixed).__getitem__)

@@ -19,7 +19,7 @@ from gradtx.jaxprs.searches import placing_nodes
 from gradtx.jaxprs.split import Unsplittable
 from gradtx.optimizers.gradient_noise import PartSquares
 from gradtx.sharding.mesh import size_of
-from gradtx.train.accumulated import Accumulated
+from gradtx.train.accumulated import Accumulated, gradient_path
 from gradtx.train.averaged import averaged, shares_of
 from gradtx.train.exact import exact, split_loss
 from gradtx.train.loop import Grads, Loop, noise_norm
@@ -67,13 +67,17 @@ class Gradient(NamedTuple):
     report: Any
 
 
+class SplitError(ValueError):
+    """The loss cannot run in microbatches of this size."""
+
+
 @contextlib.contextmanager
 def explaining(caller: str, option: str) -> Iterator[None]:
     """Turn a refusal to split into an error that gives the ways out."""
     try:
         yield
     except Unsplittable as refusal:
-        raise ValueError(
+        raise SplitError(
             f"{caller}: the batch cannot be split, because {refusal}. If that code does keep the "
             "examples apart, as a dropless mixture of experts does, wrap it in gradtx.per_example. "
             f"If you mean it to see one part of the batch at a time, pass {option}=True."
@@ -167,7 +171,8 @@ def _loop_apart(objective: Objective, traces: Traces, inputs: Inputs, size: int)
     needs_all = objective.span_devices or objective.explicit_sharding
     if needs_all or size_of(replicas, objective.mesh.shape) == 1:
         return None
-    placing = placing_nodes(traces.at(size), replicas)
+    graph = traces.at(size)
+    placing = placing_nodes(graph, gradient_path(traces, graph), replicas)
     if traces.names_data_axes or trained_leaves(inputs.model_state):
         return None
     if placing and not (

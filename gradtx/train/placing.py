@@ -174,7 +174,9 @@ def refuse_idle_axes(training: Training, *arguments: PyTree) -> None:
         every = tuple(x for x in training.placement.mesh.axis_names if x in idle or x in axes)
         raise ValueError(
             f"data_parallel: nothing uses the mesh axis {min(idle, key=str)!r}, so the devices "
-            f"along it would repeat the same work. To give them other examples, pass "
+            f"along it would repeat the same work. If it is a model axis, give init weights or "
+            "shapes that are placed on it, or name it in their Flax boxes. To give those devices "
+            "other examples, pass "
             f"axis_name={every}. To keep the weights sharded over {axes} only, also pass "
             f'shard="params" and shard_over={axes}.'
         )

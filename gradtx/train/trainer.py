@@ -198,7 +198,7 @@ class DataParallel:
     ) -> jax.stages.Lowered:
         """The step as a program to inspect, as in `dp.lower(state, batch).compile().as_text()`.
 
-        Only shapes are used, so `jax.eval_shape(dp.init, shapes)` will do for the state, and
+        Only shapes are used, so `dp.init(shapes)` will do for the state, and
         nothing is allocated. `batch` has the size of the global batch.
         """
         with jax.set_mesh(self.mesh):

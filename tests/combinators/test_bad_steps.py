@@ -34,6 +34,16 @@ def test_an_accelerator_skips_with_no_branch(accelerator_branches):
     assert_close((updates, state.inner_state), ADAM.update(params, first.inner_state, params))
 
 
+def test_a_derivative_through_a_skipped_step_is_finite_on_an_accelerator(accelerator_branches):
+    def last_weight(rate):
+        tx, w = gradtx.skip_nonfinite(gradtx.sgd(rate)), 0.0
+        for grad in (1.0, jnp.nan, 5.0):
+            w += jax.jit(tx.update)(grad, tx.init(w))[0]
+        return w
+
+    assert jax.grad(last_weight)(0.1) == -6
+
+
 def test_none_ever_gets_through():
     params, tx = jnp.ones(2, jnp.bfloat16), gradtx.skip_nonfinite(ADAM)
     result, state = train(tx, params, jnp.full((5000, 2), jnp.nan))

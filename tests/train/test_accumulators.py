@@ -75,6 +75,13 @@ def test_a_stack_that_also_reaches_the_loss_through_a_ref():
     assert_close(grad, jax.grad(loss_of(model))(STACK, ROWS), 1e-4, 1e-6)
 
 
+def test_a_stack_of_no_layers():
+    params = {"none": STACK[:0], "all": STACK}
+    loss_fn = loss_of(lambda params, x: scanned(params["all"], scanned(params["none"], x)))
+    grads, _ = stepped(loss_fn, params, ROWS, 2, microbatches=4)
+    assert_close(grads, jax.grad(loss_fn)(params, ROWS), 1e-4, 1e-6)
+
+
 def scratch(model, tx=None, params=None, **options):
     """The step's temporary memory, in gradients of one stack of 32 layers."""
     stack = jax.ShapeDtypeStruct((32, 128, 128), jnp.float32)

@@ -58,13 +58,30 @@ def test_the_search_is_exact_for_a_peak_that_grows_with_the_microbatch(seed):
     def peak_at(size):
         return held + fixed + each * size
 
-    size = fitting.largest_size(examples, lambda n: tried.append(n) or peak_at(n), held, room)
-    assert size == max(n for n in range(1, examples + 1) if not examples % n and peak_at(n) <= room)
-    assert len(tried) <= 4 and max(tried) <= max(size, 2 if examples % 2 == 0 else examples)
+    sizes = [n for n in range(1, examples + 1) if not examples % n]
+    size = fitting.largest_size(
+        dict.fromkeys(sizes, held), lambda n: tried.append(n) or peak_at(n), room
+    )
+    assert size == max(n for n in sizes if peak_at(n) <= room)
+    assert len(tried) <= 4 and max(tried) <= max(size, *sizes[:2])
 
 
-def test_the_search_passes_a_first_size_whose_accumulators_are_too_wide():
-    assert fitting.largest_size(256, lambda n: 70 + n + 17 * (n == 1), 45, 75) == 4
+@pytest.mark.parametrize(
+    ("gradient", "best"),
+    [(lambda n: 34 if n < 4 else 17, 8), (lambda n: 43 if n < 32 else 0, 32)],
+    ids=["float32 above a count", "none with one microbatch"],
+)
+def test_the_search_knows_that_fewer_microbatches_may_need_smaller_accumulators(gradient, best):
+    fixed = {n: 45 + gradient(n) for n in (1, 2, 4, 8, 16, 32)}
+    assert fitting.largest_size(fixed, lambda n: fixed[n] + 5 + 0.7 * n, 75) == best
+
+
+def test_auto_keeps_the_groups_that_a_loss_needs(limit):
+    def grouped(w, x):
+        return loss_fn(w, x.reshape(-1, 4, *x.shape[1:]).mean(1))
+
+    limit(1.06 * trainer(3, grouped).plan(W, X).peak)
+    assert trainer("auto", grouped).plan(W, X).microbatches == 3
 
 
 def test_with_no_limit_there_is_one_microbatch():

@@ -104,3 +104,24 @@ def test_a_sparse_lookup_sends_rows_and_not_the_table(microbatches):
     dp = gradtx.data_parallel(looked_up, gradtx.sgd(1.0), mesh_of(4), microbatches, shard="params")
     assert dp.plan(table, ids).sent < table.nbytes / 20
     assert_close(dp.step(dp.init(table), ids)[0].params, table - jax.grad(looked_up)(table, ids))
+
+
+def test_an_inner_jit_keeps_its_shardings():
+    mesh = replicas()
+    layer = jax.jit(jnp.dot, out_shardings=NamedSharding(mesh, P("fsdp", "replica")))
+    dp = gradtx.data_parallel(
+        lambda w, x: jnp.tanh(layer(x, w)).mean(), gradtx.sgd(1.0), mesh, 2, axis_name="fsdp"
+    )
+    assert '[{"fsdp"}, {"replica"}]' in dp.lower(dp.init(W), X).as_text()
+    assert_close(dp.step(dp.init(W), X)[0].params, W - jax.grad(loss_fn)(W, X))
+
+
+def test_a_constraint_in_a_backward_rule_alone():
+    pinned = jax.custom_vjp(lambda x: x)
+    pinned.defvjp(
+        lambda x: (x, None), lambda _, g: (jax.lax.with_sharding_constraint(g, P("data")),)
+    )
+    dp = gradtx.data_parallel(
+        lambda w, x: jnp.tanh(pinned(x @ w)).mean(), gradtx.sgd(1.0), mesh_of(4), 2
+    )
+    assert_close(dp.step(dp.init(W), X)[0].params, W - jax.grad(loss_fn)(W, X))
