@@ -63,7 +63,7 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
         return jnp.sum(losses * batch["mask"]) / count_tokens(batch)
 
-    tx = gradtx.large_batch_optimizer(args.batch, args.steps, stacked="blocks/*")
+    tx = gradtx.large_batch_optimizer(args.batch, args.steps)
     mesh = jax.sharding.Mesh(jax.devices()[: args.devices], "data")
     microbatches = max(args.microbatches, 2)  # the noise scale needs two parts
     dp = gradtx.data_parallel(
@@ -80,9 +80,9 @@ def train(args: argparse.Namespace, data: texts.Data) -> list[float]:
     checkpoints = args.out / "checkpoints"
     if gradtx.list_checkpoints(checkpoints):
         # Into shapes, so that the devices never hold two states.
-        state = gradtx.restore(checkpoints, dp.init(jax.eval_shape(first_params)))
+        state = gradtx.restore(checkpoints, dp.init(jax.eval_shape(first_params), batch=shapes))
     else:
-        state = dp.init(first_params)
+        state = dp.init(first_params, batch=shapes)
 
     held_out = len(data["mask"]) // 20 + 1
     training = jax.tree.map(lambda x: x[:-held_out], data)

@@ -250,7 +250,7 @@ class _Reader:
         )
 
     def role(self, leaf: int) -> Role:
-        uses, rank = self.uses[leaf], len(self._weights[leaf].shape)
+        uses, shape = self.uses[leaf], self._weights[leaf].shape
         matrices = [use for use in uses if use.inputs and use.outputs]
         # Spectral normalisation multiplies a weight by vectors that are no data.
         matrices = [x for x in matrices if x.result in self._data or x.kind == "lookup"] or matrices
@@ -270,8 +270,10 @@ class _Reader:
         if not tables:
             kind = "matrix" if any(self._feeds_layer(x) for x in products) else "head"
         fused, parts = self._parts.get(leaf, (-1, ()))
-        outputs = sorted(use.outputs, key=lambda axis: (axis != fused, axis))
-        inputs = sorted(set(range(rank)) - use.outputs - layers - experts)
+        # A reshape does not show to which side an axis of length 1 belongs.
+        own = {axis for axis in use.outputs if shape[axis] > 1} or use.outputs
+        outputs = sorted(own, key=lambda axis: (axis != fused, axis))
+        inputs = sorted(set(range(len(shape))) - own - layers - experts)
         parts = parts if fused in outputs and kind == "matrix" else ()
         axes = stack | Axes(inputs=inputs, outputs=outputs, parts=parts, kind=kind)
         return Role(axes, sum(each.tokens for each in products or tables))

@@ -125,6 +125,7 @@ class ByRole(Stage):
         # The whole model counts, so that freezing a leaf does not change how the others move.
         model = self.axes.found(tree, [i for i, x in enumerate(tree.leaves) if is_trainable(x)])
         views = {i: model.get(i, own) for i, own in self.axes.matrices(tree, rest.active).items()}
+        self.axes.refuse_doubtful_kinds(tree, model, views)
         self.axes.assume(tree, views, kinds=True)
         roles: dict[int, Any] = dict.fromkeys(scope.active, "vector")
         roles |= {i: "head" if axes.kind == "tied" else axes.kind for i, axes in views.items()}

@@ -1,7 +1,7 @@
 """The one place that says what the axes of a tree's leaves mean."""
 
 import contextvars
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,13 +11,17 @@ from gradtx.tree.axes import Axes
 from gradtx.tree.layouts import read_layouts
 from gradtx.tree.paths import FlatTree, Keys
 from gradtx.tree.patterns import Choice, counts_by_leaf, matching
-from gradtx.tree.roles import with_roles
+from gradtx.tree.roles import possible_tables, with_roles
 
 # Axes by glob. Where several globs match a leaf, the first to say a thing wins.
 type AxesByGlob = Mapping[str, Axes] | AxisSpec | None
 type Reader = Callable[[FlatTree, Sequence[int]], Mapping[int, Axes]]
 
 _NOTHING = Axes()
+_READ_THE_LOSS = (
+    "Let gradtx read that from the loss: call dp.init(params, batch=batch), or in a loop of your "
+    "own pass axes=gradtx.find_axes(params, loss_fn, batch)."
+)
 _collected: contextvars.ContextVar[dict[Keys, Axes] | None] = contextvars.ContextVar(
     "declared axes", default=None
 )
@@ -43,6 +47,7 @@ def read_axes(tree: FlatTree, said: Mapping[int, Axes]) -> dict[int, Axes]:
     traced = {i: _completed(said[i], known[tree.keys[i]]) for i in said if tree.keys[i] in known}
     said = {**said, **traced}
     vectors = {index: axes for index, axes in traced.items() if axes.kind == "vector"}
+    tree = tree.undotted()
     return with_roles(tree, read_layouts(tree, said), said) | vectors
 
 
@@ -108,6 +113,19 @@ class AxisSpec:
             self._check_parts(tree, index, axes)
         return found
 
+    def refuse_doubtful_kinds(
+        self, tree: FlatTree, model: Mapping[int, Axes], among: Collection[int]
+    ) -> None:
+        """Refuse a matrix of `among` that nothing explains, and that may well be an embedding."""
+        for index in possible_tables(tree.undotted(), model):
+            is_known = tree.keys[index] in _traced.get({}) or self._said(tree, [index])[index].kind
+            if index in among and not is_known:
+                raise ValueError(
+                    f'{self._caller}: cannot tell whether "{tree.paths[index]}", of shape '
+                    f"{tree.shapes[index]}, is an embedding. {_READ_THE_LOSS} Or declare it, with "
+                    f'axes={{"{tree.paths[index]}": gradtx.Axes(kind=...)}}.'
+                )
+
     def assume(self, tree: FlatTree, found: Mapping[int, Axes], *, kinds: bool = False) -> None:
         """Record that a transform relies on these matrices' axes, and maybe on their kinds."""
         if (assumed := _assumed.get(None)) is None:
@@ -126,10 +144,8 @@ class AxisSpec:
             raise ValueError(
                 f'{self._caller}: cannot tell the axes of "{path}", of shape '
                 f"{tree.shapes[unclear[0]]}{f', and {more} more' if more else ''}. "
-                "Let gradtx read that from the loss: call dp.init(params, batch=batch), or in "
-                "a loop of your own pass axes=gradtx.find_axes(params, loss_fn, batch). Or declare "
-                f'it, with stacked= for a first axis of layers, or axes={{"{path}": '
-                "gradtx.Axes(...)}."
+                f"{_READ_THE_LOSS} Or declare it, with stacked= for a first axis of layers, or "
+                f'axes={{"{path}": gradtx.Axes(...)}}.'
             )
         return {index: axes for index, axes in found.items() if axes.kind != "vector"}
 

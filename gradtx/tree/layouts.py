@@ -38,11 +38,11 @@ def read_layouts(tree: FlatTree, declared: Mapping[int, Axes]) -> dict[int, Axes
     # A norm's scale of rank 2 proves no stack, but is reason enough not to guess beside it.
     scales = [i for i in said if tree.keys[i][-1:] == ("scale",) and len(tree.shapes[i]) > 1]
     suspected = _shared_stacks(tree, stacks | {index: stacks[index] or (0,) for index in scales})
-    result = {}
+    result, by_bias = {}, functools.cache(functools.partial(_weights_have_outputs_first, tree))
     for index, axes in said.items():
         own = found[index]
         if own is None and (axes.kind or not set(suspected(index)) - set(axes.stack)):
-            own = _by_convention(tree, index, axes)
+            own = _by_convention(tree, index, axes, by_bias)
         if own is not None and own.kind == "vector" and not own.stack:
             own |= Axes(layers=shared(index))
         result[index] = own or _ambiguous(axes)
@@ -76,6 +76,10 @@ def _certain(tree: FlatTree, index: int, axes: Axes, layer: Any) -> Axes | None:
         return axes | _VECTOR
     if layer is not None:
         return _equinox_weight(layer, shape, axes)
+    # A bias is as long as its matrix's outputs, however that is stored.
+    is_first = _has_outputs_first(tree, keys) if name in ("kernel", "weight") else None
+    if is_first is not None and not axes.stack:
+        return axes | Axes(inputs=int(is_first), outputs=int(not is_first), kind="matrix")
     if len(sizes) == 2 and name in _NAMED_MATRICES:
         return _matrix(axes | Axes(kind="embedding" if name == "embedding" else None), shape, 1)
     if name != "kernel":
@@ -85,6 +89,25 @@ def _certain(tree: FlatTree, index: int, axes: Axes, layer: Any) -> Axes | None:
         return readings[0]
     is_contradicted = readings or _shape_at(tree, *keys[:-1], "bias")
     return _ambiguous(axes) if is_contradicted else None
+
+
+def _has_outputs_first(tree: FlatTree, keys: Keys) -> bool | None:
+    """What the bias beside a matrix says, or None if there is none or it fits both axes."""
+    shape, bias = _shape_at(tree, *keys) or (), _shape_at(tree, *keys[:-1], "bias")
+    fits = [(size,) == bias for size in shape]
+    return fits[0] if len(fits) == 2 and sum(fits) == 1 else None
+
+
+def _weights_have_outputs_first(tree: FlatTree) -> bool:
+    """Whether the leaves named `weight` lie as in PyTorch, going by all layers that show it."""
+    shown = set()
+    for keys in tree.arrays():
+        shape = tree.shapes[tree.position[keys]]
+        if keys[-1:] == ("weight",) and len(shape) == 2 and shape[0] != shape[1]:
+            # A layer with one of these names widens its input.
+            widens = keys[-2:-1] in (("up_proj",), ("gate_proj",))
+            shown.add(shape[0] > shape[1] if widens else _has_outputs_first(tree, keys))
+    return shown - {None} == {True}
 
 
 def _ambiguous(axes: Axes) -> Axes:
@@ -147,13 +170,17 @@ def _beside_bias(tree: FlatTree, keys: Keys, axes: Axes) -> Iterator[Axes]:
             yield _matrix(axes, shape, len(outputs), stack)
 
 
-def _by_convention(tree: FlatTree, index: int, axes: Axes) -> Axes | None:
+def _by_convention(
+    tree: FlatTree, index: int, axes: Axes, has_outputs_first: Callable[[], bool]
+) -> Axes | None:
     """A matrix or a convolution, going by the leaf's own shape and name."""
     keys, shape = tree.keys[index], tree.shapes[index]
     own = axes.own(len(shape))
     sizes = [shape[axis] for axis in own]
     if len(sizes) < 2:
         return None
+    if len(sizes) == 2 and keys[-1:] == ("weight",) and has_outputs_first():
+        return axes | Axes(inputs=own[1], outputs=own[0]) | _MATRIX
     if set(sizes[:-2]) <= {1}:
         return _matrix(axes, shape, 1)
     if keys[-1:] == ("kernel",):

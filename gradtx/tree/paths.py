@@ -1,6 +1,7 @@
 """Trees as flat lists of leaves, each with a path that is the same in every framework."""
 
 import collections
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -91,6 +92,13 @@ class FlatTree:
         return [
             n if wanted(n) else None for n in nodes for _ in jax.tree.leaves(n, is_leaf=is_hole)
         ]
+
+    def undotted(self) -> "FlatTree":
+        """This tree with a key such as "wte.weight" read as two, for what names can tell."""
+        tree = copy.copy(self)
+        tree.keys = [tuple(part for key in keys for part in key.split(".")) for keys in self.keys]
+        tree.position = {keys: index for index, keys in enumerate(tree.keys)}
+        return tree
 
     def covering(self, keys: Keys) -> int | None:
         """The position of the leaf at `keys` or above them, if this is a prefix tree."""
