@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_trainable, widen
 from gradtx.jaxprs.joins import Join
-from gradtx.sharding.mesh import size_of
+from gradtx.sharding.mesh import size_of, without_axes
 from gradtx.train.accumulators import Accumulators, Microbatch, Part
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.tracing import in_shard_map, with_gathers
 from gradtx.train.trained import trained_leaves
 from gradtx.tree.norms import norm_of_leaves
-from gradtx.tree.shards import MeshAxes, mesh_axes_of, spec_of, varying_axes
+from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of, spec_of, varying_axes
 
 type Grads = list[jax.Array]
 
@@ -132,12 +132,17 @@ class Loop:
         others = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), sums._replace(grads=None))
         return others._replace(grads=sums.grads)
 
+    def _own_splits(self, params: PyTree) -> list[Split]:
+        """How each trained leaf is split among the devices that share a microbatch."""
+        pairs = zip(self.objective.splits, jax.tree.leaves(params), strict=True)
+        return [without_axes(split, self.apart) for split, leaf in pairs if is_trainable(leaf)]
+
     def _reduced(self, grads: Grads, params: PyTree) -> Grads:
         """The sums over the first axis, each scattered into the optimizer's shards if it can be."""
         axes, shards = self.apart, self.objective.shards
         if shards is None:
             return [grad.sum(0) for grad in grads]
-        stored = self.objective.trained_splits(params)
+        stored = self._own_splits(params)
         scattered = {
             leaf: axis
             for leaf, pair in enumerate(zip(stored, shards, strict=True))
@@ -170,7 +175,7 @@ class Loop:
         objective, weights = self.objective, trained_leaves(inputs.params)
         splits = objective.shards
         if self.apart:
-            splits = objective.trained_splits(inputs.params) if objective.shards else None
+            splits = self._own_splits(inputs.params) if objective.shards else None
         row = jax.tree.map(lambda x: x[0], each.row)
         accumulators = Accumulators(objective, part, inputs, shared, row, splits)
 

@@ -149,10 +149,6 @@ class Objective:
         used = {axis for split in self.splits for axis in mesh_axes_of(split)}
         return tuple(axis for axis in self.axes if axis not in used)
 
-    def trained_splits(self, params: PyTree) -> list[Split]:
-        pairs = zip(self.splits, jax.tree.leaves(params), strict=True)
-        return [split for split, leaf in pairs if is_trainable(leaf)]
-
     def weights(self, inputs: Inputs, batch: PyTree) -> Terms:
         """What `weight_fn` counts in `batch`, for each term of the loss."""
         if self.weight_fn is None:
