@@ -1,6 +1,6 @@
 """Hybrid sharding on 8 hosts of 8, beside one host and beside FSDP over all devices."""
 
-import functools
+from typing import Any
 
 import gradtx
 from benchmarks.h100 import fsdp
@@ -9,8 +9,8 @@ from benchmarks.timing import table
 MICROBATCHES = (1, 8, 32)
 
 
-@functools.cache
-def plan(hosts: int, microbatches: int, shard_over: str | None = "local") -> gradtx.Plan:
+def trainer(hosts: int, microbatches: int, shard_over: str | None = "local") -> tuple[Any, ...]:
+    """The step, and the shapes of the model and of the batch."""
     case = fsdp.Case(fsdp.SEVEN, 8 * hosts, microbatches)
     shapes, loss_fn = case.build(lambda x: x)
     dp = gradtx.data_parallel(
@@ -22,7 +22,12 @@ def plan(hosts: int, microbatches: int, shard_over: str | None = "local") -> gra
         axis_name=("host", "local"),
         shard_over=shard_over,
     )
-    return dp.plan(shapes, fsdp.batch_of(case))
+    return dp, shapes, fsdp.batch_of(case)
+
+
+def plan(hosts: int, microbatches: int, shard_over: str | None = "local") -> gradtx.Plan:
+    dp, shapes, batch = trainer(hosts, microbatches, shard_over)
+    return dp.plan(shapes, batch)
 
 
 def report() -> str:

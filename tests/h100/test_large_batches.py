@@ -31,9 +31,12 @@ def test_microbatches_need_no_second_gradient(form, case, limit):
 @pytest.mark.parametrize("microbatches", [1, 32])
 def test_hybrid_sharding_sends_about_a_byte_a_parameter_between_hosts(microbatches):
     with lenient():
-        plan, one_host = hybrid.plan(8, microbatches), hybrid.plan(1, 1)
+        dp, shapes, batch = hybrid.trainer(8, microbatches)
+        plan, text = dp.plan(shapes, batch), dp.lower(dp.init(shapes), batch).compile().as_text()
+        one_host = fsdp.cost_by_hand(fsdp.CASES["6.7B on 8"])
     assert 0.5 < plan.sent_between_hosts / plan.parameters <= 1.1
     assert plan.peak <= one_host.peak
+    assert all(each.kind != "conditional" for each in operations(text))
 
 
 def mesh_of(shape, *names):
