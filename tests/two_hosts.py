@@ -33,12 +33,17 @@ if __name__ == "__main__":
     gradtx.save(sys.argv[3], state)
 
     # Alone, the second process would choose one microbatch, and then hang in a collective.
-    plan.capacity_of = lambda mesh: 10**9 if process else 1
-    dp = gradtx.data_parallel(tokens.loss_fn, tokens.OPTIMIZERS["sgd"], None, "auto", **hybrid)
-    state, _ = tokens.run(dp, params, own)
-    assert_close(
-        from_all_processes(state.params, tiled=True), tokens.on_one_device("sgd")[0], 1e-4, 1e-5
-    )
-    found = dp.plan(params, tokens.BATCHES[0])
+    def trainer(microbatches):
+        tx = tokens.OPTIMIZERS["sgd"]
+        return gradtx.data_parallel(tokens.loss_fn, tx, None, microbatches, **hybrid)
+
+    own = jax.tree.map(lambda x: np.tile(x, (4, 1)), own)
+    whole = jax.tree.map(lambda x: np.tile(x, (4, 1)), tokens.BATCHES[0])
+    needed = trainer(4).plan(params, whole).peak
+    plan.capacity_of = lambda mesh: 10**9 if process else round(1.06 * needed)
+    state, _ = tokens.run(dp := trainer("auto"), params, own)
+    ours = from_all_processes(state.params, tiled=True)
+    assert_close(ours, tokens.on_one_device("sgd")[0], 1e-4, 1e-5)
+    found = dp.plan(params, whole)
     assert found.microbatches > 1 and 0 < found.sent_between_hosts < found.sent
     print("auto")

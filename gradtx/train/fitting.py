@@ -94,4 +94,7 @@ def largest_size(
         untried.remove(size := choices[0])
         if (peak := peak_at(size)) is not None:
             peaks[size], best = peak, size if peak <= room else best
-    return best or min(peaks or fixed, key=(peaks or fixed).__getitem__)
+    if peaks:
+        return best or min(peaks, key=peaks.__getitem__)
+    # Not even the state fits. The whole batch at once would only add activations to that.
+    return min(sorted(fixed)[:-1] or fixed, key=fixed.__getitem__)

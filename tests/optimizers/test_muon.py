@@ -120,7 +120,10 @@ def test_data_parallel_equals_one_device(shape, kind, shard):
     )
     tx = tokens.MUON
     dp = gradtx.data_parallel(tokens.loss_fn, tx, mesh, 2, tokens.count, shard)
-    assert_close(tokens.run(dp)[0].params, tokens.on_one_device("muon")[0], atol=2e-5)
+    params = dict(tokens.PARAMS)
+    if "model" in mesh.axis_names:
+        params["mix"] = jax.device_put(params["mix"], jax.NamedSharding(mesh, P("model")))
+    assert_close(tokens.run(dp, params)[0].params, tokens.on_one_device("muon")[0], atol=2e-5)
 
 
 @pytest.mark.slow

@@ -184,12 +184,13 @@ def test_a_sum_of_gathered_examples_counts_each_once(microbatches):
 
 def test_a_formula_with_explicit_sharding():
     def loss_fn(w, x):
-        return jnp.mean(w * x), (jnp.exp(jnp.mean(w * x)), x.var())
+        return jnp.mean(w.sum() * x), (jnp.exp(jnp.mean(w.sum() * x)), x.var())
 
     mesh, x = jax.make_mesh((2, 2), ("data", "model")), BATCH["x"][:, 0, 0]
     options = {"has_aux": True, "explicit_sharding": True}
     dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), mesh, 2, **options)
-    assert_close(dp.step(dp.init(1.0), x)[1]["aux"], (np.exp(x.mean()), x.var()))
+    halves = jax.device_put(np.full(2, 0.5, "f"), jax.NamedSharding(mesh, jax.P("model")))
+    assert_close(dp.step(dp.init(halves), x)[1]["aux"], (np.exp(x.mean()), x.var()))
 
 
 def test_sums_over_all_batches_do_not_wrap_round():
