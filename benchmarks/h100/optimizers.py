@@ -20,7 +20,9 @@ def _muon(library: Any, *arguments: Any, **options: Any) -> Any:
 
 def _recipe(library: Any) -> Any:
     if library is gradtx:
-        return gradtx.large_batch_optimizer(8192, 1000, method="muon")
+        # As in Optax's Muon, the table of words steps as a matrix.
+        axes = {"words": gradtx.Axes(kind="matrix")}
+        return gradtx.large_batch_optimizer(8192, 1000, method="muon", axes=axes)
     rate = optax.linear_schedule(RATE, 0.0, 1000)
     return optax.chain(
         optax.clip_by_global_norm(1e-3), _muon(optax, rate, weight_decay=DECAY, consistent_rms=0.6)
