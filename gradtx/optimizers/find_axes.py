@@ -34,19 +34,17 @@ class FoundAxes(dict[str, Axes]):
         return table_text(lines, "<" * len(lines[0]))
 
 
-def traced_roles(
-    function: Callable[..., Any], params: PyTree, batch: PyTree, *others: PyTree
-) -> dict[Keys, Role]:
-    """How `function(params, batch, *others)` uses each leaf. Shapes will do for the arrays."""
+def traced_roles(function: Callable[..., Any], params: PyTree, batch: PyTree) -> dict[Keys, Role]:
+    """How `function(params, batch)` uses each leaf. Shapes will do for the arrays."""
     tree = FlatTree(params)
     # Leaves that are no arrays, such as an Equinox model's activations, stay outside the trace.
     arrays = {keys: leaf for keys, leaf in tree.arrays().items() if hasattr(leaf, "shape")}
 
-    def call(leaves: list[Any], *rest: PyTree) -> list[Any]:
-        results = function(tree.replace(dict(zip(arrays, leaves, strict=True))), *rest)
+    def call(leaves: list[Any], batch: PyTree) -> list[Any]:
+        results = function(tree.replace(dict(zip(arrays, leaves, strict=True))), batch)
         return list(filter(is_array, jax.tree.leaves(results)))
 
-    program = jax.make_jaxpr(call)(list(arrays.values()), batch, *others)
+    program = jax.make_jaxpr(call)(list(arrays.values()), batch)
     weights = [index for index, leaf in enumerate(arrays.values()) if is_trainable(leaf)]
     data = range(len(arrays), len(arrays) + len(jax.tree.leaves(batch)))
     paths = list(arrays)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from gradtx.base import checks
+from gradtx.base import PyTree, checks
 from gradtx.tree.shards import MeshAxes, Split, as_axes
 
 
@@ -54,6 +54,7 @@ def split_further(split: Split, rank: int, dimension: int | None, axes: MeshAxes
     return tuple(own + axes if index == dimension else own for index, own in enumerate(split))
 
 
-def bytes_on_device(array: Any) -> int:
-    """The size of one shard of an array, or of a shape with a sharding."""
-    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+def bytes_on_device(tree: PyTree) -> int:
+    """One device's share of a tree of arrays, or of shapes with shardings."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

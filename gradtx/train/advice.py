@@ -42,20 +42,19 @@ def best_change(
 ) -> tuple[str, int]:
     """The cheapest change that may free `excess` bytes, or else the one that frees most."""
     objective = training.objective
-    held = _bytes(state)
+    held = bytes_on_device(state)
     # With one microbatch, the gradient takes the place of the accumulators.
     gradient = report.accumulators or min(gradient_bytes(training, state, 1), peak - held)
     one_microbatch = report.activations / objective.devices / objective.microbatches
     activations = min(max(peak - held - gradient, 0), one_microbatch)
     examples = batch_size_of("data_parallel", batch) // objective.devices
     savings = {}
-    if size_of(objective.replica_axes, training.placement.mesh.shape) > 1:
+    if (replicas := size_of(objective.replica_axes, training.placement.mesh.shape)) > 1:
         over = 'pass shard="params"' + " with no shard_over" * objective.is_fsdp
         spread = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
         saved = held - spread / training.placement.mesh.size
-        savings[f"shard the weights over all devices: {over}"] = saved + report.accumulators * (
-            1 - 1 / size_of(objective.replica_axes, training.placement.mesh.shape)
-        )
+        saved += report.accumulators * (1 - 1 / replicas)
+        savings[f"shard the weights over all devices: {over}"] = saved
     if not objective.is_auto:
         now = gradient_bytes(training, state, objective.microbatches)
         by_count = {
@@ -77,10 +76,6 @@ def best_change(
     enough = (change for change, saved in savings.items() if saved >= excess)
     change = next(enough, max(savings, key=savings.__getitem__))
     return change, round(savings[change])
-
-
-def _bytes(tree: PyTree) -> int:
-    return sum(map(bytes_on_device, jax.tree.leaves(tree)))
 
 
 def _saved_by_eight_bits(state: TrainState) -> float:

@@ -41,12 +41,15 @@ class Feeder:
         """The global batch."""
         processes = self._feeding_processes(batch)
         with self._comparing_shapes(batch) if processes > 1 else contextlib.nullcontext():
-            self.global_size(batch, microbatches)
+            self._checked_size(batch, processes, microbatches)
             return jax.tree.map(self._place, batch)
 
     def global_size(self, batch: PyTree, microbatches: int) -> int:
         """The examples of all processes, which must divide among devices and microbatches."""
-        size = batch_size_of(self._caller, batch) * self._feeding_processes(batch)
+        return self._checked_size(batch, self._feeding_processes(batch), microbatches)
+
+    def _checked_size(self, batch: PyTree, processes: int, microbatches: int) -> int:
+        size = batch_size_of(self._caller, batch) * processes
         check_divides(self._caller, size, self._devices, microbatches)
         return size
 

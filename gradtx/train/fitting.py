@@ -5,8 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 
-import jax
-
 from gradtx.base import PyTree
 from gradtx.data import batch_size_of
 from gradtx.sharding.hosts import largest_of_all
@@ -56,7 +54,7 @@ def fitted(training: Training, state: TrainState, batch: PyTree, *keywords: PyTr
     capacity = -largest_of_all(-(plan.capacity_of(mesh) or math.inf), mesh)
     if math.isinf(capacity):  # as on a CPU
         return with_size(examples)
-    held = sum(map(bytes_on_device, jax.tree.leaves(state)))
+    held = bytes_on_device(state)
     fixed = {
         n: held + gradient_bytes(training, state, examples // n) for n in sizes if n >= smallest
     }

@@ -172,9 +172,9 @@ def _loop_apart(objective: Objective, traces: Traces, inputs: Inputs, size: int)
     if needs_all or size_of(replicas, objective.mesh.shape) == 1:
         return None
     graph = traces.at(size)
-    placing = placing_nodes(graph, gradient_path(traces, graph), replicas)
     if traces.names_data_axes or trained_leaves(inputs.model_state):
         return None
+    placing = placing_nodes(graph, gradient_path(traces, graph), replicas)
     if placing and not (
         objective.is_fsdp and all(x.name == "sharding_constraint" for x in placing)
     ):

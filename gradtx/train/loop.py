@@ -71,8 +71,10 @@ class Loop:
     @property
     def count(self) -> int:
         """How many microbatches the caller's arrays hold."""
-        sizes = self.objective.mesh.shape if self.objective.mesh else {}
-        return self.objective.microbatches * size_of(self.apart, sizes)
+        return self.objective.microbatches * self._devices_along(self.apart)
+
+    def _devices_along(self, axes: MeshAxes) -> int:
+        return size_of(axes, self.objective.mesh.shape if self.objective.mesh else {})
 
     @property
     def parts(self) -> int:
@@ -198,8 +200,7 @@ class Loop:
         grads = [widen(totals.get(i, jnp.zeros_like(x))) for i, x in enumerate(weights)]
         state = jax.tree.map(lambda leaf: leaf[None], state)
         parts, norms, overwritten = results
-        sizes = objective.mesh.shape if objective.mesh else {}
-        shards = {i: size_of(mesh_axes_of(splits[i]), sizes) if splits else 1 for i in zeros}
+        shards = {i: self._devices_along(mesh_axes_of(splits[i])) if splits else 1 for i in zeros}
         nbytes = _Static(sum(x.size * x.dtype.itemsize // shards[i] for i, x in zeros.items()))
         return Sums(parts._replace(model_state=state), grads, norms, overwritten, nbytes)
 
