@@ -1,5 +1,7 @@
 """Stochastic rounding, with draws that follow from an element's place in the whole leaf."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +43,13 @@ def rounded_at_random(x: jax.Array, place: Place, seed: jax.Array, dropped: int)
     # A carry out of the dropped bits rounds the magnitude up.
     bits = (bits_of(x) + draws(x, place, seed, dropped)) & -(2**dropped)
     return jnp.where(jnp.isfinite(x), float_of(bits), x)
+
+
+def narrowed_at_random(x: jax.Array, dtype: Any, place: Place, seed: jax.Array) -> jax.Array:
+    """`x` in this dtype, with stochastic rounding if that is bfloat16."""
+    if dtype == jnp.bfloat16:
+        x = rounded_at_random(x.astype(jnp.float32), place, seed, 16)
+    return x.astype(dtype)
 
 
 def added_at_random(x: jax.Array, change: jax.Array, place: Place, seed: jax.Array) -> jax.Array:

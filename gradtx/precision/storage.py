@@ -18,7 +18,7 @@ from gradtx.engine.stage import Foreign
 from gradtx.engine.state import instances
 from gradtx.engine.storage import Place, Quantized, Rounding, Storage
 from gradtx.precision.quantization import dequantize, quantize, quantize_full
-from gradtx.precision.rounding import rounded_at_random, scramble
+from gradtx.precision.rounding import narrowed_at_random, scramble
 from gradtx.tree import Keys
 
 # Smaller leaves, such as biases and norms, hold little of the memory and stay in float32.
@@ -36,9 +36,7 @@ class _SixteenBits(Storage):
         return moment.astype(jnp.bfloat16) if moment.dtype == jnp.float32 else moment
 
     def store(self, value: jax.Array, old: Any, place: Place, rounding: Rounding) -> Any:
-        if old.dtype == jnp.bfloat16:
-            value = rounded_at_random(value.astype(jnp.float32), place, rounding.seed, 16)
-        return value.astype(old.dtype)
+        return narrowed_at_random(value, old.dtype, place, rounding.seed)
 
 
 class _EightBits(_SixteenBits):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -61,20 +61,9 @@ class Accumulated(NamedTuple):
     report: Report = Report()
 
 
-def loss_values(traces: Traces, graph: Graph) -> Sequence[Value]:
-    """The outputs of a loss's graph that are its terms."""
-    return list(traces.structure.unflatten(graph.outputs).terms.values())
-
-
-def gradient_path(traces: Traces, graph: Graph) -> set[Value]:
-    return graph.gradient_path(
-        loss_values(traces, graph), [graph.inputs[i] for i in traces.trained]
-    )
-
-
-def report_on(traces: Traces, graph: Graph, path: set[Value], parts: int = 1) -> Report:
-    """What the graph of one of the batch's `parts` shows, given its gradient's path."""
-    activations = path & graph.descendants(traces.batch_inputs(graph))
+def report_on(traces: Traces, graph: Graph, parts: int = 1) -> Report:
+    """What the graph of one of the batch's `parts` shows."""
+    activations = traces.gradient_path(graph) & graph.descendants(traces.batch_inputs(graph))
     sizes = (math.prod(x.stacked_shape) * x.aval.dtype.itemsize for x in activations)
     return Report(
         activations=parts * sum(sizes),

@@ -17,13 +17,20 @@ from gradtx.base.numerics import abs_square
 from gradtx.engine.storage import Place
 from gradtx.jaxprs.interpreter import traced
 from gradtx.jaxprs.stacks import Layer, Stacks
-from gradtx.precision.rounding import rounded_at_random, scramble
+from gradtx.precision.rounding import narrowed_at_random, scramble
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.trained import overwritten_leaves, trained_leaves, with_trained_leaves
 from gradtx.tree.shards import Split, spec_of, varying_like
 
 # After n stochastic roundings to bfloat16, a sum is off by at most about 0.17% × √n of its norm.
 MOST_ROUNDINGS = 128
+
+
+def sum_dtype(weight: Any, may_be_narrow: bool, additions: int) -> np.dtype:
+    """The dtype in which a weight's gradient is summed."""
+    wide = wide_dtype(weight)
+    is_narrow = may_be_narrow and additions <= MOST_ROUNDINGS and wide == jnp.float32
+    return np.dtype(jnp.bfloat16 if is_narrow else wide)
 
 
 class Part(NamedTuple):
@@ -88,15 +95,12 @@ class Accumulators:
 
     def zeros(self) -> dict[int, jax.Array]:
         """The first sums. One microbatch needs none."""
-        leaves = self._summed if self._stacks else ()
-        zeros = {i: jnp.zeros_like(self._weights[i], self._dtype(i)) for i in leaves}
-        return {leaf: self._placed(leaf, total) for leaf, total in zeros.items()}
-
-    def _dtype(self, leaf: int) -> Any:
-        wide = wide_dtype(self._weights[leaf])
-        roundings = self._objective.microbatches * self._additions.get(leaf, 1)
-        is_narrow = leaf in self._objective.narrow and roundings <= MOST_ROUNDINGS
-        return jnp.bfloat16 if is_narrow and wide == jnp.float32 else wide
+        zeros = {}
+        for leaf in self._summed if self._stacks else ():
+            additions = self._objective.microbatches * self._additions.get(leaf, 1)
+            dtype = sum_dtype(self._weights[leaf], leaf in self._objective.narrow, additions)
+            zeros[leaf] = self._placed(leaf, jnp.zeros_like(self._weights[leaf], dtype))
+        return zeros
 
     def add(
         self, totals: dict[int, jax.Array], inputs: Inputs, batch: Microbatch
@@ -164,6 +168,4 @@ def _cleaned(grad: jax.Array, is_empty: jax.Array | None) -> jax.Array:
 
 def _sum(total: jax.Array, grad: jax.Array, seed: jax.Array) -> jax.Array:
     wide = widen(total) + grad.astype(wide_dtype(total))
-    if total.dtype == jnp.bfloat16:
-        wide = rounded_at_random(wide, Place.whole(wide.shape), seed, 16)
-    return wide.astype(total.dtype)
+    return narrowed_at_random(wide, total.dtype, Place.whole(wide.shape), seed)

@@ -9,7 +9,7 @@ from gradtx.data import batch_size_of
 from gradtx.precision.storage import storages
 from gradtx.sharding.mesh import bytes_on_device, size_of
 from gradtx.train.accumulated import Report
-from gradtx.train.accumulators import MOST_ROUNDINGS
+from gradtx.train.accumulators import sum_dtype
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
 from gradtx.train.trained import trained_leaves
@@ -27,12 +27,13 @@ def gradient_bytes(training: Training, state: TrainState, microbatches: int) -> 
     objective, sizes = training.objective, training.placement.mesh.shape
     total = 0.0
     for index, leaf in enumerate(trained_leaves(state.params)):
+        if index in objective.frozen:
+            continue
         if microbatches == 1 and objective.shards:
             shards = size_of(mesh_axes_of(objective.shards[index]), sizes)
             total += leaf.size * leaf.dtype.itemsize / shards
         else:
-            is_narrow = index in objective.narrow and microbatches <= MOST_ROUNDINGS
-            itemsize = 2 if is_narrow else max(leaf.dtype.itemsize, 4)
+            itemsize = sum_dtype(leaf, index in objective.narrow, microbatches).itemsize
             total += bytes_on_device(leaf) / leaf.dtype.itemsize * itemsize
     return total
 

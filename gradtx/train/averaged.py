@@ -20,7 +20,7 @@ from gradtx.jaxprs.growth import joins_of_outputs
 from gradtx.jaxprs.interpreter import bind, run_graph
 from gradtx.jaxprs.joins import Join
 from gradtx.jaxprs.split import Unsplittable
-from gradtx.train.accumulated import Accumulated, Report, gradient_path, needed_scale, report_on
+from gradtx.train.accumulated import Accumulated, Report, needed_scale, report_on
 from gradtx.train.accumulators import Part
 from gradtx.train.loop import Loop
 from gradtx.train.objective import Inputs, Results, Terms, fold_keys, total, with_keys_of
@@ -38,7 +38,7 @@ def averaged(
     # A plain call is left to `jax.vjp`, so that outside `jit` the loss may branch on values.
     is_plain = loop.parts == 1 and objective.mesh is None and len(weights) == 1
     graph = None if is_plain else traces.at(size, loop.manual)
-    path = gradient_path(traces, graph) if graph else set()
+    path = traces.gradient_path(graph) if graph else set()
     scale = needed_scale(loss_scale, path)
 
     def part(own: Inputs, data: Any) -> Part:
@@ -82,7 +82,7 @@ def averaged(
         aux = jax.tree.unflatten(structure, map(joined, kinds[len(kinds) - len(leaves) :], leaves))
         merged = functools.partial(_merged, share)
         state = jax.tree.map(merged, inputs.model_state, sums.parts.model_state)
-    report = report_on(traces, graph, path, loop.parts) if graph else Report()
+    report = report_on(traces, graph, loop.parts) if graph else Report()
     return Accumulated(Results(terms, state, aux), sums, batches, {}, scale, loop.parts, report)
 
 

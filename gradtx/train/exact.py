@@ -19,27 +19,25 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree
-from gradtx.base.dtypes import is_key
 from gradtx.jaxprs.batch_norm import batch_statistics, running_averages
 from gradtx.jaxprs.equations import user_line
 from gradtx.jaxprs.graph import Graph, Node
 from gradtx.jaxprs.interpreter import Apply, bind, run_graph, traced
 from gradtx.jaxprs.joins import Join
 from gradtx.jaxprs.searches import used_inputs
-from gradtx.jaxprs.split import Prepared, Split, Unsplittable, is_marked_draw
+from gradtx.jaxprs.split import Split, Unsplittable, is_marked_draw
 from gradtx.jaxprs.zones import Knowledge
 from gradtx.train.accumulated import (
     Accumulated,
-    gradient_path,
-    loss_values,
     needed_scale,
     report_on,
 )
-from gradtx.train.accumulators import Part
 from gradtx.train.loop import Loop, Sums
-from gradtx.train.objective import Inputs, Results, total
+from gradtx.train.mapped import refuse_different_tails
+from gradtx.train.objective import Inputs, Objective, Results, total
+from gradtx.train.stages import Stages
 from gradtx.train.tracing import Traces, guarding_division
-from gradtx.tree.shards import as_varying, gathered, own_shard
+from gradtx.tree.shards import as_varying, own_shard
 
 
 def split_loss(traces: Traces, loop: Loop, size: int) -> Split:
@@ -57,24 +55,16 @@ def split_loss(traces: Traces, loop: Loop, size: int) -> Split:
         comparison = traces.compared(size, part, 1, loop.manual)
         zones = traces.zones(comparison, Knowledge.BATCH, statistics=statistics)
         state = dict(zip(positions, traces.state_inputs(graph), strict=True))
-        carried = running_averages(zones, state, loss_values(traces, graph))
+        carried = running_averages(zones, state, traces.losses(graph))
     if objective.is_auto:
         _refuse_dependence(objective.caller, graph, statistics)
     split = Split(
         zones,
         functools.partial(traces.at_other_size, part, loop.manual),
-        losses=loss_values(traces, graph),
+        losses=traces.losses(graph),
         carried=carried,
         is_batch_at_hand=not objective.mapped_axes,
     )
-    for value in split.loss.constants:
-        own = value.aval.manual_axis_type.varying & set(objective.mapped_axes)
-        if own and isinstance(value.constant, jax.core.Tracer) and not is_key(value.aval):
-            raise Unsplittable(
-                f"the loss closes over a {value.aval.str_short(short_dtypes=True)} that differs "
-                "between the devices, and uses it after it has summed over the batch. Compute it "
-                "inside the loss, from the batch"
-            )
     return split
 
 
@@ -91,105 +81,56 @@ def _refuse_dependence(caller: str, graph: Graph, statistics: set[Node]) -> None
 def exact(
     traces: Traces, loop: Loop, split: Split, inputs: Inputs, batch: PyTree, loss_scale: Any
 ) -> Accumulated:
-    job = _Job(traces, loop, split, inputs, batch)
-    path = gradient_path(traces, split.graph)
+    stages = Stages(loop, split, inputs, batch)
+    tail = _Tail(traces, loop.objective, split, stages.arrays)
+    path = traces.gradient_path(split.graph)
     scale = needed_scale(loss_scale, path)
     if loop.objective.weight_fn is not None:
         weights = jnp.stack([*loop.objective.weights(inputs, batch).values()])
-        is_empty = (Join("sum").joined(weights[None], job.axes) == 0).any()
-        job.apply = guarding_division({value.node for value in path if value.node}, is_empty)
+        is_empty = (Join("sum").joined(weights[None], tail.axes) == 0).any()
+        tail.apply = guarding_division({value.node for value in path if value.node}, is_empty)
     everything = range(len(split.crossings))
     if split.has_pure_loss:
-        graph, _ = traced(functools.partial(job.cotangents, scale), split.total_types())
+        graph, _ = traced(functools.partial(tail.cotangents, scale), split.total_types())
         first = used_inputs(graph)
-        known = job.forward(first)
+        known = stages.forward(first)
         cotangents = run_graph(graph, [known.get(index) for index in everything])
-        sums, stacked = job.backward(cotangents, known)
-        known |= {index: job.joined(index, parts) for index, parts in stacked.items()}
-        outputs, direct, _ = job.finish(scale, [known[index] for index in everything], ())
+        sums, stacked = stages.backward(cotangents, known)
+        known |= stages.joined(stacked)
+        outputs, direct, _ = tail.finish(scale, [known[index] for index in everything], ())
     else:  # The tail has effects, so it may run only once.
         first, stacked = list(everything), {}
-        known = job.forward(first)
-        outputs, direct, cotangents = job.finish(scale, list(known.values()), split.live)
-        sums, _ = job.backward(cotangents, known)
+        known = stages.forward(first)
+        outputs, direct, cotangents = tail.finish(scale, list(known.values()), split.live)
+        sums, _ = stages.backward(cotangents, known)
     if loop.objective.measures_noise and direct and not split.live:
         raise Unsplittable("no example has a gradient of its own, so there is no noise to measure")
+    if tail.axes:
+        refuse_different_tails(loop.objective, split, outputs[: len(split.loss.wanted)])
     largest = dict(sorted(split.whole_arrays(), key=lambda item: item[1]))
     return Accumulated(
-        results=job.results(outputs, stacked, sums),
+        results=tail.results(outputs, stacked, sums),
         sums=sums,
-        batches=jax.tree.map(job.microbatches_of, batch),
+        batches=jax.tree.map(stages.microbatches_of, batch),
         direct=direct,
         loss_scale=scale,
         report=dataclasses.replace(
-            report_on(traces, split.graph, path),
+            report_on(traces, split.graph),
             passes=1 + split.runs_model(first),
             whole_arrays=tuple(largest.items()),
         ),
     )
 
 
-class _Job:
-    """The stages of a split loss, on given arrays."""
+class _Tail:
+    """The last stage of a split loss, on the arrays of the whole batch."""
 
-    def __init__(
-        self, traces: Traces, loop: Loop, split: Split, inputs: Inputs, batch: PyTree
-    ) -> None:
-        self._traces, self._loop, self._split, self._inputs = traces, loop, split, inputs
-        self.axes = loop.objective.mapped_axes
+    def __init__(self, traces: Traces, objective: Objective, split: Split, arrays: Any) -> None:
+        self._traces, self._objective, self._split, self._arrays = traces, objective, split, arrays
+        self.axes = objective.mapped_axes
         self.apply: Apply = bind
-        self._sizes = split.zones.comparison.sizes
         # The loss's terms come first among the outputs, and the model state follows them.
-        self._terms = loss_values(traces, split.graph)
-        # Under `pmap` or `shard_map`, the compiler drops the gathers that nothing reads.
-        own = jax.tree.leaves(batch)
-        whole = [gathered(leaf, self.axes, 0) if self.axes else leaf for leaf in own]
-        self._arrays = jax.tree.leaves(inputs) + whole
-        self._shared, rows = split.prepare(self._arrays)
-        local = dict(zip(split.graph.inputs[-len(own) :], own, strict=True))
-        self._rows = [
-            self.microbatches_of(local[each.value])
-            if each.value in local and each.form == 1
-            else loop.spread(each.join, array, self.axes)
-            for each, array in zip(split.rows, rows, strict=True)
-        ]
-
-    def microbatches_of(self, leaf: Any) -> jax.Array:
-        return self._loop.spread(Join("rows", 0, self._sizes.run), leaf)
-
-    def joined(self, index: int, parts: jax.Array) -> jax.Array:
-        return self._split.crossings[index].join.joined(parts, self.axes)
-
-    def _run(self, live: Sequence[int], others: Sequence[int], cotangents: Any = None) -> Sums:
-        def part(inputs: Inputs, data: Any) -> Part:
-            shared, (rows, first) = data
-            arrays, chosen = jax.tree.leaves(inputs), [*live, *others]
-            results, carried = self._split.part(chosen, arrays, Prepared(shared, rows), first)
-            state = self._with_carried(inputs.model_state, carried)
-            return Part(results[: len(live)], results[len(live) :], state)
-
-        rows = self._rows, self._loop.numbers() * self._sizes.run
-        return self._loop(part, self._inputs, self._shared, rows, cotangents)
-
-    def _with_carried(self, state: PyTree, carried: Sequence[Any]) -> PyTree:
-        leaves, structure = jax.tree.flatten(state)
-        for position, leaf in zip(self._split.carried, carried, strict=True):
-            leaves[position - len(self._terms)] = leaf
-        return jax.tree.unflatten(structure, leaves)
-
-    def forward(self, chosen: Sequence[int]) -> dict[int, jax.Array]:
-        stacked = self._run((), chosen).parts.others if chosen else ()
-        return {i: self.joined(i, parts) for i, parts in zip(chosen, stacked, strict=True)}
-
-    def backward(self, cotangents: Sequence[Any], known: Any) -> tuple[Sums, dict[int, jax.Array]]:
-        """The loop's sums, and the microbatches' values of the crossings that are not yet known."""
-        crossings, live = self._split.crossings, self._split.live
-        others = [i for i in range(len(crossings)) if i not in live and i not in known]
-        pairs = zip(live, cotangents, strict=True)
-        rows = [self._loop.spread(crossings[i].join, x, self.axes) for i, x in pairs]
-        sums = self._run(live, others, rows)
-        stacked = zip([*live, *others], [*sums.parts.live, *sums.parts.others], strict=True)
-        return sums, {index: parts for index, parts in stacked if index not in known}
+        self._terms = traces.losses(split.graph)
 
     def cotangents(self, scale: Any, totals: list[Any]) -> list[Any]:
         return self._pulled_back(self._split.loss, scale, totals, (), self._split.live)[2]
@@ -199,7 +140,7 @@ class _Job:
         split, trained = self._split, self._traces.trained
         read = {value for value, _ in (split.loss if split.has_pure_loss else split.tail).imports}
         weights = [n for n, index in enumerate(trained) if split.graph.inputs[index] in read]
-        weights = [n for n in weights if n not in self._loop.objective.frozen]
+        weights = [n for n in weights if n not in self._objective.frozen]
         return self._pulled_back(split.tail, scale, totals, weights, live)
 
     def _pulled_back(
@@ -243,6 +184,7 @@ class _Job:
             # The devices' tails differ only if the caller gave each its own key.
             is_loss = value in self._terms
             return Join("mean" if is_loss else "first").joined(whole[None], self.axes)
-        if value in rows and place.width and value.shape[axis] == self._sizes.whole * place.width:
-            return Join("rows", axis, int(place.width * self._sizes.run)).joined(rows[value])
+        sizes = self._split.zones.comparison.sizes
+        if value in rows and place.width and value.shape[axis] == sizes.whole * place.width:
+            return Join("rows", axis, int(place.width * sizes.run)).joined(rows[value])
         return own_shard(whole, [()] * axis + [self.axes])

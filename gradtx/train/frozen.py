@@ -40,3 +40,9 @@ def unfrozen_scope(
         return scope
     constant = zip(scope.active, constant_outputs(traced), strict=True)
     return scope.apart_from(index for index, is_constant in constant if is_constant)
+
+
+def frozen_leaves(scope: Scope) -> frozenset[int]:
+    """The positions, among the trained leaves, of those outside the scope."""
+    active = set(scope.active)
+    return frozenset(place for place, index in enumerate(scope.params) if index not in active)

@@ -13,16 +13,16 @@ from gradtx.base import PyTree
 from gradtx.base.dtypes import widen
 from gradtx.base.numerics import divide_or
 from gradtx.data import batch_size_of, check_divides
-from gradtx.jaxprs.equations import named_axes, user_line
 from gradtx.jaxprs.joins import Join
 from gradtx.jaxprs.searches import placing_nodes
 from gradtx.jaxprs.split import Unsplittable
 from gradtx.optimizers.gradient_noise import PartSquares
 from gradtx.sharding.mesh import size_of
-from gradtx.train.accumulated import Accumulated, gradient_path
+from gradtx.train.accumulated import Accumulated
 from gradtx.train.averaged import averaged, shares_of
 from gradtx.train.exact import exact, split_loss
 from gradtx.train.loop import Grads, Loop, noise_norm
+from gradtx.train.mapped import has_collectives
 from gradtx.train.objective import Inputs, Objective, total
 from gradtx.train.tracing import Traces
 from gradtx.train.trained import overwritten_leaves, trained_leaves, with_trained_leaves
@@ -136,7 +136,9 @@ def _accumulate(
     is_split = objective.microbatches > 1 and not is_averaged
     traces = Traces(objective, objective, inputs, batch, is_split=is_split)
     if objective.mapped_axes and not is_averaged:
-        is_averaged = _has_collectives(objective, traces, size // loop.parts)
+        is_averaged = has_collectives(objective, traces, size // loop.parts)
+        if not is_averaged and loop.parts > 1:
+            traces = Traces(objective, objective, inputs, batch, is_split=is_split, is_whole=True)
     elif not is_averaged and (objective.microbatches > 1 or objective.measures_noise):
         try:
             traces.at(size)
@@ -174,27 +176,12 @@ def _loop_apart(objective: Objective, traces: Traces, inputs: Inputs, size: int)
     graph = traces.at(size)
     if traces.names_data_axes or trained_leaves(inputs.model_state):
         return None
-    placing = placing_nodes(graph, gradient_path(traces, graph), replicas)
+    placing = placing_nodes(graph, traces.gradient_path(graph), replicas)
     if placing and not (
         objective.is_fsdp and all(x.name == "sharding_constraint" for x in placing)
     ):
         return None
     return Loop(objective, replicas, uses_vmap=bool(placing))
-
-
-def _has_collectives(objective: Objective, traces: Traces, size: int) -> bool:
-    """Whether a mapped loss talks to the other devices, and so is written for one device's part."""
-    at = traces.at if objective.microbatches == 1 else traces.at_other_size
-    for node in at(size).nodes:
-        if node.name != "axis_index" and named_axes(node.eqn) & set(objective.axes):
-            if objective.microbatches == 1:
-                return True
-            raise ValueError(
-                f"{objective.caller}: {user_line(node.source.traceback)} has a collective over the "
-                "devices, which would see one microbatch at a time. Write the loss as for one "
-                "device, with no collective. If you mean it, pass loss_per_microbatch=True."
-            )
-    return False
 
 
 def _squares(

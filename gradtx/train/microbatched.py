@@ -11,10 +11,12 @@ from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import typed_like, widen
 from gradtx.data import batch_size_of
 from gradtx.jaxprs.joins import Join
-from gradtx.jaxprs.split import Prepared, Split
+from gradtx.jaxprs.split import Split
 from gradtx.jaxprs.zones import Knowledge
 from gradtx.train.gradient import explaining
+from gradtx.train.loop import Loop
 from gradtx.train.objective import Inputs, Objective
+from gradtx.train.stages import Stages
 from gradtx.train.tracing import IS_SPLIT, Traces
 from gradtx.train.trained import trained_leaves, with_trained_leaves
 
@@ -68,7 +70,7 @@ def _exact(call: Callable[..., PyTree], weights: list[Any], batch: PyTree, least
     count = next((count for count in range(least, size) if size % count == 0), size)
     if count == 1 or IS_SPLIT.get():
         return jax.checkpoint(call)(weights, batch)
-    objective = Objective(caller="microbatched", loss_fn=call)
+    objective = Objective(caller="microbatched", loss_fn=call, microbatches=count)
     traces = Traces(
         objective, functools.partial(objective.call, call), Inputs(weights), batch, is_split=True
     )
@@ -79,18 +81,9 @@ def _exact(call: Callable[..., PyTree], weights: list[Any], batch: PyTree, least
     zones = traces.zones(comparison, Knowledge.BATCH, varied=comparison.graph.inputs + given)
     losses = zones.graph.outputs
     split = Split(zones, functools.partial(traces.at_other_size, size // count), losses=losses)
-    arrays = jax.tree.leaves((weights, batch))
-    shared, data = split.prepare(arrays)
-    rows = [each.join.spread(x, count) for each, x in zip(split.rows, data, strict=True)]
-
-    @jax.checkpoint
-    def part(own: tuple[list[Any], jax.Array]) -> list[Any]:
-        chosen = range(len(split.crossings))
-        return split.part(chosen, weights, Prepared(shared, own[0]), own[1])[0]
-
-    stacked = jax.lax.map(part, (rows, jnp.arange(count)))
-    totals = [each.join.joined(x) for each, x in zip(split.crossings, stacked, strict=True)]
-    return traces.structure.unflatten(split.finish(split.tail, arrays, totals))
+    stages = Stages(Loop(objective), split, Inputs(weights), batch)
+    totals = stages.forward(range(len(split.crossings)), jax.checkpoint)
+    return traces.structure.unflatten(split.finish(split.tail, stages.arrays, [*totals.values()]))
 
 
 def _on_each(call: Callable[..., PyTree], batch: PyTree, count: int, key: Any) -> PyTree:

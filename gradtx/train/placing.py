@@ -11,11 +11,13 @@ from jax.sharding import Mesh
 
 from gradtx.base import PyTree, Transform
 from gradtx.base.dtypes import is_trainable, widen_tree
+from gradtx.engine import Scope, as_stage
 from gradtx.jaxprs.searches import mesh_axes_in
 from gradtx.precision.storage import collecting_narrowed
 from gradtx.sharding.mesh import size_of
 from gradtx.sharding.placement import Placement, given_splits
 from gradtx.train.arguments import shape_of
+from gradtx.train.frozen import frozen_leaves
 from gradtx.train.objective import Objective
 from gradtx.train.parameters import refuse_donated
 from gradtx.train.state import TrainState, first_state
@@ -116,6 +118,7 @@ class Trainings:
             self.objective,
             splits=[placement.stored_split(keys) for keys in tree.arrays()],
             shards=[placement.split(keys) for keys in trained],
+            frozen=frozen_leaves(as_stage("tx", self._tx).trained(Scope.of_params(shapes.params))),
             narrow=frozenset(index for index, keys in enumerate(trained) if keys in narrowed),
         )
         return Training(

@@ -21,7 +21,7 @@ from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import read_masters, write_masters
 from gradtx.sharding.matrices import knowing_splits
 from gradtx.sharding.placement import Placement
-from gradtx.train.frozen import unfrozen_scope
+from gradtx.train.frozen import frozen_leaves, unfrozen_scope
 from gradtx.train.gradient import Aux, Gradient, gradient
 from gradtx.train.objective import Inputs, Objective, fold_keys, total, with_keys_of
 from gradtx.train.state import TrainState
@@ -135,7 +135,7 @@ class Training:
             found = found._replace(grads=second.grads)
         update = functools.partial(self._updated, sharded, weights, found, {**keywords, **tx_args})
         if self.skip_nonfinite:
-            frozen = _frozen_leaves(scope)
+            frozen = frozen_leaves(scope)
             new, has_failed = self._unless_bad(update, sharded, found, frozen, norm)
             metrics |= optimizer_metrics(new.skips)
         else:
@@ -152,7 +152,7 @@ class Training:
     ) -> tuple[Gradient, jax.Array]:
         """The batch's results, with the gradient in the optimizer's shards, and its norm."""
         objective = dataclasses.replace(
-            self.objective, frozen=_frozen_leaves(scope), seed=state.step
+            self.objective, frozen=frozen_leaves(scope), seed=state.step
         )
         inputs = Inputs(
             params=state.params,
@@ -226,12 +226,6 @@ class Training:
         return with_trained_leaves(
             params, jax.lax.with_sharding_constraint(trained_leaves(params), specs)
         )
-
-
-def _frozen_leaves(scope: Scope) -> frozenset[int]:
-    """Their positions among the trained leaves."""
-    active = set(scope.active)
-    return frozenset(place for place, index in enumerate(scope.params) if index not in active)
 
 
 def _is_sound(old: TrainState, new: TrainState, probe: list[int]) -> jax.Array:

@@ -34,6 +34,8 @@ _OTHER_SIZE = (TypeError, ValueError, IndexError, AssertionError)
 class Traces:
     """The graphs of `function(inputs, batch)`. Their inputs are the leaves of both, in that order.
 
+    With `is_whole`, a mapped function sees one device, so that `psum(len(x))` is `len(x)`.
+
     Attributes:
         trained: The positions of the trained parameters among those inputs.
         structure: That of the function's result, once it has been traced.
@@ -48,6 +50,7 @@ class Traces:
         batch: PyTree,
         *,
         is_split: bool = False,
+        is_whole: bool = False,
     ) -> None:
         self._objective, self._function, self._is_split = objective, function, is_split
         self._inputs, self._batch = jax.tree.map(jax.typeof, (inputs, batch))
@@ -58,6 +61,8 @@ class Traces:
         self._summed = [index for n, index in enumerate(self.trained) if n not in overwritten]
         self.structure: Any = None
         self.names_data_axes = False
+        self._collapsed = objective.axes if is_whole or objective.mesh else ()
+        self.gradient_path = functools.cache(self._gradient_path)
         self._graphs: dict[tuple[int, MeshAxes], Graph] = {}
 
     def at(self, size: int, manual: MeshAxes = ()) -> Graph:
@@ -78,7 +83,7 @@ class Traces:
                 found.append(traced(self._function, *types, **options))
 
         if not manual:
-            trace(axis_env=[(axis, 1) for axis in axes])
+            trace(axis_env=[(axis, 1) for axis in self._collapsed])
         elif set(manual) <= set(jax.sharding.get_abstract_mesh().manual_axes):  # called by the loop
             trace()
         else:
@@ -101,6 +106,13 @@ class Traces:
                 "as GRPO does with its rewards, give each group one row of the batch, or compute "
                 "the groups' statistics before the step"
             ) from error
+
+    def losses(self, graph: Graph) -> list[Value]:
+        """The outputs of a loss's graph that are its terms."""
+        return list(self.structure.unflatten(graph.outputs).terms.values())
+
+    def _gradient_path(self, graph: Graph) -> set[Value]:
+        return graph.gradient_path(self.losses(graph), [graph.inputs[i] for i in self.trained])
 
     def state_inputs(self, graph: Graph) -> list[Value]:
         """The inputs of a graph that are the model state's leaves."""

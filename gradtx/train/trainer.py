@@ -86,9 +86,7 @@ class DataParallel:
             key: A random key. `loss_fn` then gets `key=`, a new one for each step.
             loss_args: The keywords that `loss_fn` needs for that batch, or their shapes.
         """
-        make = params if callable(params) and jax.tree_util.all_leaves([params]) else None
-        if make is not None:
-            params = jax.eval_shape(with_auto_axes(make, self.mesh.abstract_mesh, jax.P()))
+        make, params = self._made(params)
         given = checked_model(params, model_state, key)
         leaves = jax.tree.leaves(given)
         training, shapes = self._training_for(given, batch, loss_args)
@@ -110,6 +108,12 @@ class DataParallel:
             state = jax.jit(build, out_shardings=shardings)(arrays, model)
         refuse_first_rate(state.opt_state)
         return state
+
+    def _made(self, params: PyTree) -> tuple[Callable[[], PyTree] | None, PyTree]:
+        """The function that returns the parameters, if one was given, and they or their shapes."""
+        if not (callable(params) and jax.tree_util.all_leaves([params])):
+            return None, params
+        return params, jax.eval_shape(with_auto_axes(params, self.mesh.abstract_mesh, jax.P()))
 
     def _training_for(
         self, given: tuple[PyTree, ...], batch: PyTree, loss_args: Keywords
@@ -265,8 +269,7 @@ class DataParallel:
             params: The parameters or their shapes, or a function that returns them, as for `init`.
             batch: A global batch, or its shapes. The other arguments are `init`'s and `step`'s.
         """
-        if callable(params) and jax.tree_util.all_leaves([params]):
-            params = jax.eval_shape(with_auto_axes(params, self.mesh.abstract_mesh, jax.P()))
+        _, params = self._made(params)
         params = jax.tree.map(lambda x: shape_of(x, getattr(x, "sharding", None)), params)
         given, batch = checked_model(params, model_state, key), jax.tree.map(shape_of, batch)
         training, state = self._training_for(given, batch, loss_args)

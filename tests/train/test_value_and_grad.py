@@ -219,3 +219,29 @@ def test_a_mapped_loss_that_divides_by_its_devices_own_count_is_refused():
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
     with pytest.raises(ValueError, match="differs between the devices"):
         jax.jit(jax.shard_map(on_device, mesh=mesh_of(2), **specs))(1.0, np.ones(4, "f"))
+
+
+def _pmapped(step, x):
+    return jax.pmap(step, "data")(x.reshape(jax.device_count(), -1))
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_size_summed_over_the_devices_is_the_whole_batch_size(microbatches):
+    def loss_fn(w, x):
+        return jnp.sum(w * x) / jax.lax.psum(len(x), "data")
+
+    x = np.arange(4.0 * jax.device_count(), dtype=np.float32)
+    loss, grad = _pmapped(lambda x: gradtx.value_and_grad(loss_fn, "data", microbatches)(2.0, x), x)
+    np.testing.assert_allclose([loss[0], grad[0]], [2 * x.mean(), x.mean()], rtol=1e-6)
+
+
+def test_pmap_refuses_a_closed_over_count_only_if_it_differs_between_the_devices():
+    def step(x, count_of):
+        count = count_of(jnp.sum(x > 2, dtype=float))
+        return gradtx.value_and_grad(lambda w, x: jnp.sum(w * x) / count, "data")(2.0, x)[1]
+
+    x = np.arange(4.0 * jax.device_count(), dtype=np.float32)
+    grad = _pmapped(lambda x: step(x, lambda own: jax.lax.psum(own, "data")), x)
+    np.testing.assert_allclose(grad, x.sum() / (x > 2).sum(), rtol=1e-6)
+    with pytest.raises(Exception, match="differs between the devices"):
+        jax.block_until_ready(_pmapped(lambda x: step(x, lambda own: own), x))
