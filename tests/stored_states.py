@@ -117,6 +117,40 @@ def attention_run(tx, steps, start=None):
     return params, state
 
 
+# Models that gradtx 0.3.0 read in another way, with the axes that the changelog gives for them.
+OLD_READINGS = {
+    "untied": (
+        {
+            "tok_emb": (12, 4),
+            "c_fc": {"kernel": (6, 4), "bias": (6,)},
+            "stem": {"kernel": (3, 3, 2, 4)},
+            "Dense_0": {"kernel": (6, 5)},
+        },
+        {
+            "tok_emb": gradtx.Axes(kind="matrix"),
+            "c_fc/kernel": gradtx.Axes(inputs=0),
+            "stem/kernel": gradtx.Axes(outputs=-1),
+            "Dense_0/kernel": gradtx.Axes(kind="head"),
+        },
+    ),
+    "tied": (
+        {"wte": (12, 4), "wpe": (6, 4), "mix": (4, 4)},
+        {"wte": gradtx.Axes(kind="tied"), "wpe": gradtx.Axes(kind="tied")},
+    ),
+}
+
+
+def old_reading_run(name, steps, start=None, **options):
+    """gradtx 0.3.0 stored this with no options, after 3 steps and after 6."""
+    tx = gradtx.large_batch_optimizer(64, 10, method="muon", **options)
+    params = random_tree(0, OLD_READINGS[name][0])
+    params, state = start or (params, tx.init(params))
+    for _ in range(steps):
+        updates, state = jax.jit(tx.update)(jax.tree.map(jnp.sin, params), state, params)
+        params = gradtx.apply_updates(params, updates)
+    return params, state
+
+
 def eight_bit_run(steps, start=None):
     """Signed and positive groups, a short last one, a correction, and a leaf too small for any."""
     tx = gradtx.narrow_moments(gradtx.adamw(RATE), bits=8)

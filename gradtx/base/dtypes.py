@@ -1,5 +1,6 @@
 """Which leaves are trained, and in what precision."""
 
+import functools
 from typing import Any
 
 import jax
@@ -16,7 +17,10 @@ def is_array(value: Any) -> bool:
 
 def is_trainable(value: Any) -> bool:
     """Floating and complex arrays are trained. Integers, keys and other objects are not."""
-    return is_array(value) and jnp.issubdtype(jnp.result_type(value), jnp.inexact)
+    return is_array(value) and _is_inexact(getattr(value, "dtype", value.__class__))
+
+
+_is_inexact: Any = functools.cache(lambda dtype: jnp.issubdtype(dtype, jnp.inexact))
 
 
 def is_key(value: Any) -> bool:

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 
 from gradtx.base.dtypes import is_trainable
 from gradtx.jaxprs.equations import PRODUCTS, Program, primitives
-from gradtx.jaxprs.graph import Node, Scan, Value, reachable
+from gradtx.jaxprs.graph import Graph, Node, Scan, Value, reachable
 from gradtx.jaxprs.opaque import KERNELS
 from gradtx.jaxprs.opened import OpenGraph
 from gradtx.jaxprs.views import View, moved
@@ -51,7 +51,7 @@ class _Use:
     tokens: int = 0
 
 
-class _Operand(NamedTuple):
+class Operand(NamedTuple):
     """A product's dimensions in one operand. `places` has its dimension for those of the result."""
 
     value: Value
@@ -60,17 +60,32 @@ class _Operand(NamedTuple):
     places: dict[int, int]
 
 
+class Product(NamedTuple):
+    """A node that multiplies data by a weight, of which it has this view."""
+
+    node: Node
+    view: View
+    weight: Operand
+    data: Operand
+
+
+def products_in(graph: Graph, weights: Iterable[int], batch: Iterable[int]) -> list[Product]:
+    """Where the inputs at the positions `weights` meet the data, outside any opaque node."""
+    return _Reader(graph, weights, batch).products
+
+
 def roles_of(program: Program, weights: Iterable[int], batch: Iterable[int]) -> dict[int, Role]:
     """The roles of the inputs at the positions `weights`, but for those that it cannot read."""
-    graph = OpenGraph(program)
-    reader = _Reader(graph, {i: graph.inputs[i] for i in weights}, [graph.inputs[i] for i in batch])
+    reader = _Reader(OpenGraph(program), weights, batch)
     return {leaf: reader.role(leaf) for leaf in sorted(reader.uses)}
 
 
 class _Reader:
-    def __init__(self, graph: OpenGraph, weights: Mapping[int, Value], batch: list[Value]) -> None:
+    def __init__(self, graph: Graph, leaves: Iterable[int], batch: Iterable[int]) -> None:
+        self.products: list[Product] = []
         self.uses: dict[int, list[_Use]] = collections.defaultdict(list)
-        self._weights, self._data = weights, graph.descendants(batch)
+        self._weights = weights = {leaf: graph.inputs[leaf] for leaf in leaves}
+        self._data = graph.descendants(graph.inputs[index] for index in batch)
         self._trained = graph.descendants(weights.values())
         self._views = {value: [View.of(leaf, value.shape)] for leaf, value in weights.items()}
         self._results: dict[Value, list[View]] = {}
@@ -95,7 +110,9 @@ class _Reader:
         scan, views = value.node, self._views.get(value.links[0], [])
         if isinstance(scan, Scan) and value in scan.slices:
             places = {index: index + 1 for index in range(len(value.shape))}
-            self._views[value] = [view.one_of([0]).placed(places, value.shape) for view in views]
+            self._views[value] = [
+                view.one_of({0: scan}).placed(places, value.shape) for view in views
+            ]
         elif value not in self._data and value.shape == value.links[0].shape:
             self._views[value] = views
 
@@ -118,7 +135,7 @@ class _Reader:
         ]
         if not data:
             for value in node.outputs if views else ():
-                found = (moved(node, view, value.shape) for view in views)
+                found = (moved(node, view, value) for view in views)
                 self._views[value] = list(dict.fromkeys(filter(None, found)))
             return None
         results = [view for index in data for view in self._views_of(node, index, self._results)]
@@ -128,7 +145,7 @@ class _Reader:
             # An array with several users, such as the residual stream, is no one layer's result.
             own = [i for i in data if len(self._users[node.inputs[i]]) == 1]
             kept = views + [view for i in own for view in self._views_of(node, i, self._results)]
-            found = (moved(node, view, node.outputs[0].shape) for view in kept)
+            found = (moved(node, view, node.outputs[0]) for view in kept)
             self._results[node.outputs[0]] = list(filter(None, found))
         return None
 
@@ -154,7 +171,7 @@ class _Reader:
             places = dict(zip(numbers.offset_dims, kept, strict=True))
             picked = view.axes(numbers.start_index_map)
             if len(node.inputs[1].shape) == 1 and node.inputs[1] not in self._data:  # one layer
-                own = view.one_of(gone).placed(places, result.shape)
+                own = view.one_of(dict.fromkeys(gone)).placed(places, result.shape)
                 self._views.setdefault(result, []).append(own)
                 continue
             own = view.placed(places, result.shape)
@@ -193,7 +210,7 @@ class _Reader:
                 else:
                     self.uses[view.leaf].append(_Use("vector", view, result))
 
-    def _multiply(self, node: Node, view: View, own: _Operand, other: _Operand) -> None:
+    def _multiply(self, node: Node, view: View, own: Operand, other: Operand) -> None:
         result, summed = node.outputs[0], view.axes(own.summed)
         free = view.axes(set(own.places.values()) - set(own.batched)) - summed
         view = view._replace(experts=(view.experts | view.axes(own.batched)) - summed - free)
@@ -202,9 +219,10 @@ class _Reader:
         if node.name == "conv_general_dilated":
             rows = math.prod(result.shape) // max(result.shape[next(iter(own.places))], 1)
         rows //= max(math.prod(own.value.shape[index] for index in own.batched), 1)
-        self._add(
-            "lookup" if _is_one_hot(other.value) else "product", view, result, summed, free, rows
-        )
+        kind: Literal["product", "lookup"] = "lookup" if _is_one_hot(other.value) else "product"
+        self._add(kind, view, result, summed, free, rows)
+        if other.value in self._data:
+            self.products.append(Product(node, view, own, other))
         self._results.setdefault(result, []).append(view.placed(own.places, result.shape))
 
     def _add(
@@ -282,12 +300,12 @@ class _Reader:
         return use.result in self._before_layers or use.result is self._weights[use.view.leaf]
 
 
-def _operands(node: Node) -> tuple[_Operand, _Operand]:
+def _operands(node: Node) -> tuple[Operand, Operand]:
     left, right = node.inputs[:2]
     numbers: Any = node.eqn.params.get("dimension_numbers")
     if node.name == "conv_general_dilated":
         (outputs, *inputs), features = numbers.rhs_spec, numbers.out_spec[1]
-        return _Operand(left, (), (), {}), _Operand(right, inputs, (), {features: outputs})
+        return Operand(left, (), (), {}), Operand(right, inputs, (), {features: outputs})
     groups = ()
     if node.name == "ragged_dot_general":
         ragged = node.eqn.params["ragged_dot_dimension_numbers"]
@@ -296,12 +314,12 @@ def _operands(node: Node) -> tuple[_Operand, _Operand]:
     for value, summed, batched, grouped in zip((left, right), *numbers, ((), groups), strict=True):
         free = [i for i in range(len(value.shape)) if i not in (*summed, *batched, *grouped)]
         places = dict(enumerate(batched)) | dict(enumerate(free, start))
-        operands.append(_Operand(value, summed, (*batched, *grouped), places))
+        operands.append(Operand(value, summed, (*batched, *grouped), places))
         start += len(free)
     return operands[0], operands[1]
 
 
-def _is_matrix(view: View, operand: _Operand) -> bool:
+def _is_matrix(view: View, operand: Operand) -> bool:
     """Whether the operand is this weight, and not just scaled by it or made of copies of it."""
     own = set(range(len(view.dimensions))) - set(operand.batched)
     return bool(operand.summed) and (bool(view.inner) or not view.repeats_along(own))

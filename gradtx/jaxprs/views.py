@@ -5,10 +5,10 @@ A `View` says which axes of a leaf make up each dimension of an array. After a k
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gradtx.jaxprs.graph import Node
+from gradtx.jaxprs.graph import Node, Scan, Value
 
 
 class Factor(NamedTuple):
@@ -16,7 +16,7 @@ class Factor(NamedTuple):
 
     Attributes:
         axis: The leaf's axis that it runs along, or None if the leaf does not vary along it.
-        step: How far along that axis one step goes, or 0 if that is not known.
+        step: How far along that axis one step goes, or 0 if that is not known. A flip negates it.
     """
 
     axis: int | None
@@ -25,20 +25,22 @@ class Factor(NamedTuple):
 
 
 type Dimension = tuple[Factor, ...]
+# Which entry of a dimension is taken: a fixed one, each in turn by a scan, or None if not known.
+type Pick = int | Scan | None
 
 
 class View(NamedTuple):
     """An array that is made of one leaf, or that is the result of a product with it.
 
     Attributes:
-        layers: The leaf's axes of which the array has one entry, as in a scan.
-        experts: Those along which the data picks an entry.
+        picks: The dimensions of which the array has one entry, as in a scan, and which entry.
+        experts: The leaf's axes along which the data picks an entry.
         inner: Those that a product with another weight has summed, as LoRA's rank is.
     """
 
     leaf: int
     dimensions: tuple[Dimension, ...]
-    layers: frozenset[int] = frozenset()
+    picks: tuple[tuple[Dimension, Pick], ...] = ()
     experts: frozenset[int] = frozenset()
     inner: frozenset[int] = frozenset()
 
@@ -50,6 +52,11 @@ class View(NamedTuple):
         """The leaf's axes in these dimensions."""
         factors = (factor for index in dimensions for factor in self.dimensions[index])
         return frozenset(factor.axis for factor in factors if factor.axis is not None)
+
+    @property
+    def layers(self) -> frozenset[int]:
+        """The leaf's axes of which the array has one entry."""
+        return frozenset(x.axis for own, _ in self.picks for x in own if x.axis is not None)
 
     @property
     def long(self) -> list[int]:
@@ -71,13 +78,15 @@ class View(NamedTuple):
 
     def fitted(self, shape: Sequence[int]) -> "View":
         """After a broadcast, a padding or any other change of lengths."""
+        if [math.prod([x.size for x in own]) for own in self.dimensions] == list(shape):
+            return self
         return self.placed({i: i for i in range(len(self.dimensions))}, shape)
 
-    def one_of(self, dimensions: Iterable[int]) -> "View":
+    def one_of(self, picks: Mapping[int, Pick]) -> "View":
         """With one entry taken along these dimensions, whose axes therefore count layers."""
-        chosen = set(dimensions)
-        kept = tuple(() if i in chosen else own for i, own in enumerate(self.dimensions))
-        return self._replace(dimensions=kept, layers=self.layers | self.axes(chosen))
+        kept = tuple(() if i in picks else own for i, own in enumerate(self.dimensions))
+        picked = tuple((self.dimensions[index], pick) for index, pick in picks.items())
+        return self._replace(dimensions=kept, picks=self.picks + picked)
 
 
 def _resized(factors: Dimension, size: int) -> Dimension:
@@ -103,9 +112,9 @@ def _reshaped(view: View, shape: Sequence[int]) -> View:
     return view._replace(dimensions=tuple(dimensions)).fitted(shape)
 
 
-def moved(node: Node, view: View, shape: Sequence[int]) -> View | None:
-    """The view of a result of this shape, or None if the node's layout is not known."""
-    params, rank = node.eqn.params, len(view.dimensions)
+def moved(node: Node, view: View, result: Value) -> View | None:
+    """The view of one of a node's results, or None if the node's layout is not known."""
+    params, rank, shape = node.eqn.params, len(view.dimensions), result.shape
     match node.name:
         case "reshape" if params["dimensions"] is None:
             return _reshaped(view, shape)
@@ -120,7 +129,18 @@ def moved(node: Node, view: View, shape: Sequence[int]) -> View | None:
         case "squeeze" | "unstack":
             gone = params["dimensions"] if node.name == "squeeze" else [params["axis"]]
             kept = [index for index in range(rank) if index not in gone]
-            return view.one_of(set(gone) & set(view.long)).placed(dict(enumerate(kept)), shape)
+            picks = {index: node.outputs.index(result) for index in gone if index in view.long}
+            return view.one_of(picks).placed(dict(enumerate(kept)), shape)
         case "slice" | "dynamic_slice":
-            return view.one_of(index for index in view.long if shape[index] == 1).fitted(shape)
+            starts = params.get("start_indices") or dict.fromkeys(range(rank))
+            return view.one_of({i: starts[i] for i in view.long if shape[i] == 1}).fitted(shape)
+        case "rev":
+            return view._replace(
+                dimensions=tuple(
+                    tuple(x._replace(step=-x.step) for x in own)
+                    if i in params["dimensions"]
+                    else own
+                    for i, own in enumerate(view.dimensions)
+                )
+            )
     return view.fitted(shape) if rank in (0, len(shape)) else None

@@ -11,6 +11,7 @@ import numpy as np
 from gradtx.base import checks
 
 type Kind = Literal["matrix", "embedding", "head", "tied", "vector"]
+_KINDS = get_args(Kind.__value__)
 _GROUPS = ("layers", "experts", "inputs", "outputs")
 
 
@@ -41,18 +42,17 @@ class Axes:
     kind: Kind | None = None
 
     def __post_init__(self) -> None:
-        with checks.blaming("Axes"):
-            for name in (*_GROUPS, "parts"):
-                given = getattr(self, name)
-                numbers = tuple(given) if isinstance(given, Sequence | np.ndarray) else (given,)
-                if not all(
-                    isinstance(n, int | np.integer) and type(n) is not bool for n in numbers
-                ):
-                    raise TypeError(f"Axes: {name} must be one or more integers, not {given!r}.")
-                object.__setattr__(self, name, tuple(map(operator.index, numbers)))
-            checks.require(all(size > 0 for size in self.parts), "parts must be above 0.")
-            if self.kind is not None:
-                checks.one_of("kind", self.kind, get_args(Kind.__value__))
+        for name in (*_GROUPS, "parts"):
+            if (given := getattr(self, name)).__class__ is tuple and not given:
+                continue  # most are empty, and a large model has thousands
+            numbers = tuple(given) if isinstance(given, Sequence | np.ndarray) else (given,)
+            if not all(isinstance(n, int | np.integer) and type(n) is not bool for n in numbers):
+                raise TypeError(f"Axes: {name} must be one or more integers, not {given!r}.")
+            object.__setattr__(self, name, tuple(map(operator.index, numbers)))
+        if min(self.parts, default=1) < 1 or self.kind not in (None, *_KINDS):
+            with checks.blaming("Axes"):
+                checks.require(min(self.parts, default=1) > 0, "parts must be above 0.")
+                checks.one_of("kind", self.kind, _KINDS)
 
     def __repr__(self) -> str:
         return f"Axes({', '.join(f'{name}={value!r}' for name, value in self._said().items())})"
@@ -62,7 +62,8 @@ class Axes:
 
     def __or__(self, other: "Axes") -> "Axes":
         """This, with `other` filling in what it leaves unsaid."""
-        return Axes(**other._said() | self._said())
+        own, more = self._said(), other._said()
+        return self if more.keys() <= own.keys() else Axes(**more | own)
 
     @property
     def stack(self) -> tuple[int, ...]:

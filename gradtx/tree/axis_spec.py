@@ -1,7 +1,7 @@
 """The one place that says what the axes of a tree's leaves mean."""
 
 import contextvars
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,7 @@ from gradtx.tree.axes import Axes
 from gradtx.tree.layouts import read_layouts
 from gradtx.tree.paths import FlatTree, Keys
 from gradtx.tree.patterns import Choice, counts_by_leaf, matching
-from gradtx.tree.roles import possible_tables, with_roles
+from gradtx.tree.roles import possible_heads, possible_tables, with_roles
 
 # Axes by glob. Where several globs match a leaf, the first to say a thing wins.
 type AxesByGlob = Mapping[str, Axes] | AxisSpec | None
@@ -57,6 +57,8 @@ def collecting_assumptions() -> AbstractContextManager[dict[Keys, Axes]]:
 
 
 def _completed(said: Axes, traced: Axes) -> Axes:
+    if said == _NOTHING:
+        return traced
     if said.inputs:
         return said | Axes(kind=None if traced.kind == "vector" else traced.kind)
     layers, experts, inputs, outputs = (
@@ -116,15 +118,26 @@ class AxisSpec:
     def refuse_doubtful_kinds(
         self, tree: FlatTree, model: Mapping[int, Axes], among: Collection[int]
     ) -> None:
-        """Refuse a matrix of `among` that nothing explains, and that may well be an embedding."""
-        for index in possible_tables(tree.undotted(), model):
-            is_known = tree.keys[index] in _traced.get({}) or self._said(tree, [index])[index].kind
-            if index in among and not is_known:
-                raise ValueError(
-                    f'{self._caller}: cannot tell whether "{tree.paths[index]}", of shape '
-                    f"{tree.shapes[index]}, is an embedding. {_READ_THE_LOSS} Or declare it, with "
-                    f'axes={{"{tree.paths[index]}": gradtx.Axes(kind=...)}}.'
-                )
+        """Refuse a leaf of `among` that may well be an embedding, or a tie that may be none."""
+
+        def unknown(indices: Iterable[int]) -> list[int]:
+            said = self._said(tree, list(indices))
+            return [i for i in said if tree.keys[i] not in _traced.get({}) and not said[i].kind]
+
+        names = tree.undotted()
+        doubts = dict.fromkeys(unknown(possible_tables(names, model)), "is an embedding")
+        # `data_parallel` checks a tie against the loss in its first step.
+        if _traced.get(None) is None and (heads := unknown(possible_heads(names, model))):
+            tied = unknown(index for index, axes in model.items() if axes.kind == "tied")
+            doubts |= dict.fromkeys(
+                tied, f'is the head too, or whether "{tree.paths[heads[-1]]}" is'
+            )
+        for index in filter(among.__contains__, doubts):
+            raise ValueError(
+                f'{self._caller}: cannot tell whether "{tree.paths[index]}", of shape '
+                f"{tree.shapes[index]}, {doubts[index]}. {_READ_THE_LOSS} Or declare it, with "
+                f'axes={{"{tree.paths[index]}": gradtx.Axes(kind=...)}}.'
+            )
 
     def assume(self, tree: FlatTree, found: Mapping[int, Axes], *, kinds: bool = False) -> None:
         """Record that a transform relies on these matrices' axes, and maybe on their kinds."""

@@ -183,40 +183,34 @@ def _by_convention(
         return axes | Axes(inputs=own[1], outputs=own[0]) | _MATRIX
     if set(sizes[:-2]) <= {1}:
         return _matrix(axes, shape, 1)
-    if keys[-1:] == ("kernel",):
-        return _matrix(axes, shape, 1) if _is_convolution(tree, keys, sizes, axes) else None
-    leading, trailing = _is_usual_window(sizes[:-2]), _is_usual_window(sizes[2:])
-    if leading == trailing:
-        return None
-    return _matrix(axes, shape, 1) if leading else axes | Axes((), (), own[1:], own[0]) | _MATRIX
+    # PyTorch's `weight` ends with the window. Flax's `kernel` and Haiku's `w` start with it.
+    if keys[-1:] == ("weight",) and _is_convolution(keys, sizes[2:]):
+        return axes | Axes(inputs=own[1:], outputs=own[0]) | _MATRIX
+    is_cube = len(sizes) > 3 and len(set(sizes[:-2])) == 1
+    if keys[-1:] in (("kernel",), ("w",)) and (
+        _is_convolution(keys, sizes[:-2])
+        or ((is_cube or _is_convolution(keys, ())) and _has_plain_norm(tree, keys, sizes, axes))
+    ):
+        return _matrix(axes, shape, 1)
+    return None
 
 
-def _is_usual_window(sizes: Sequence[int]) -> bool:
-    """Square or flat and, unlike most counts of layers or experts, small and odd."""
-    is_odd = all(size % 2 and size <= 11 for size in sizes)
-    return len(sizes) == 2 and len(set(sizes) - {1}) <= 1 and is_odd
-
-
-def _is_convolution(tree: FlatTree, keys: Keys, sizes: Sequence[int], axes: Axes) -> bool:
-    """Whether a kernel that has no bias beside it starts with a window, and not with layers."""
-    window = sizes[:-2]
-    named = re.search(
-        r"(?<![a-z])(?:de)?conv(?:transpose)?(?:(\d)d|(?![a-z]))", "".join(keys[-2:-1]).lower()
-    )
+def _is_convolution(keys: Keys, window: Sequence[int]) -> bool:
+    """Whether the module's name says so, and these lengths have no axis of layers among them."""
+    pattern = r"(?<![a-z])(?:de)?conv(?:transpose)?(?:(\d)_?d|(?![a-z]))"
+    named = re.search(pattern, "".join(keys[-2:-1]).lower())
     if named and named[1]:
         return len(window) == int(named[1])
-    # A scan around the layer would have stacked the norm that follows it too.
-    has_plain_norm = any(
+    return bool(named) and len(window) <= 2 and len(set(window) - {1}) <= 1
+
+
+def _has_plain_norm(tree: FlatTree, keys: Keys, sizes: Sequence[int], axes: Axes) -> bool:
+    """A scan around a convolution would have stacked the norm that follows it too."""
+    return any(
         other[: len(keys) - 2] == keys[:-2] and len(other) == len(keys) and other[-1] == "scale"
         for other, shape in zip(tree.keys, tree.shapes, strict=True)
         if len(shape) == len(axes.stack) + 1 and shape[-1] == sizes[-1]
     )
-    is_square = len(window) == 2 and window[0] == window[1]
-    is_patch = is_square and window[0] >= 4 and sizes[-2] in (1, 3)
-    if named:
-        return len(window) == 1 or is_square or has_plain_norm or _is_usual_window(window)
-    is_cube = len(window) > 1 and len(set(window)) == 1
-    return _is_usual_window(window) or is_patch or (is_cube and has_plain_norm)
 
 
 def _shared_stacks(tree: FlatTree, stacks: Mapping[int, Shape]) -> Callable[[int], Shape]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from gradtx.tree.axes import Axes
 from gradtx.tree.paths import FlatTree
@@ -14,7 +14,6 @@ _EMBEDDING = re.compile(
 )
 # Such a table is never the head as well.
 _NO_VOCABULARY = re.compile(r"wpe|pos|type|segment")
-_NUMBERED = re.compile(r"(?:params/)?(?:Dense_|layers[_/])(\d+)/(?:kernel|weight)")
 # A matrix that is this many times as long as all others is more likely a table than a layer.
 _FAR_LONGER = 8
 
@@ -59,29 +58,20 @@ def with_roles(
         ):
             axes = found[index]
             found[index] = dataclasses.replace(axes, inputs=axes.outputs, outputs=axes.inputs)
-    matrices = [index for index, kind in kinds.items() if kind == "matrix"]
     if not {"head", "tied"} & set(kinds.values()):
-        mirrors = [
-            i for i in matrices if sides(i)[::-1] in tables.values() and len(set(sides(i))) > 1
-        ]
-        # Linen and the frameworks' sequences number their layers in the order of their calls.
-        numbers = {int(m[1]): i for i, p in enumerate(tree.paths) if (m := _NUMBERED.fullmatch(p))}
-        last = numbers[max(numbers)] if numbers else None
-        if len(mirrors) == 1 and mirrors[0] in plain:
-            kinds[mirrors[0]] = "head"
-        elif last in matrices and last in plain and not _is_hidden(sides(last)[1], tables.values()):
-            kinds[last] = "head"
-        else:
-            # Any of them may be the head, whose smaller steps are safe for the others too.
-            words = (i for i in tables if not _NO_VOCABULARY.search(_name(tree, i)))
-            kinds |= {index: "tied" for index in words if not declared[index].kind}
+        words = (i for i in tables if not _NO_VOCABULARY.search(_name(tree, i)))
+        kinds |= {index: "tied" for index in words if not declared[index].kind}
     return {index: dataclasses.replace(axes, kind=kinds[index]) for index, axes in found.items()}
 
 
-def _is_hidden(outputs: int, tables: Collection[tuple[int, int]]) -> bool:
-    """Whether these are an embedding's width, and not also its vocabulary but for a few marks."""
-    is_vocabulary = any(0 <= rows - outputs <= rows // 16 for rows, _ in tables)
-    return not is_vocabulary and any(outputs == width for _, width in tables)
+def possible_heads(tree: FlatTree, found: Mapping[int, Axes]) -> list[int]:
+    """The hidden matrices outside the model's scanned or numbered blocks."""
+    return [
+        index
+        for index, axes in found.items()
+        if axes.kind == "matrix" and not axes.stack
+        if not re.search(r"\d", "".join(tree.keys[index][:-2]))
+    ]
 
 
 def possible_tables(tree: FlatTree, found: Mapping[int, Axes]) -> list[int]:

@@ -11,12 +11,14 @@ from tests import catalogue
 from tests.stored_states import (
     FIXTURES,
     IS_IDLE,
+    OLD_READINGS,
     OPTIMIZERS,
     VALUES,
     attention_run,
     eight_bit_run,
     frozen_trainer,
     idle_eight_bit_run,
+    old_reading_run,
     own_run,
     stepped,
     trainer,
@@ -41,6 +43,31 @@ def test_an_optimizers_state(name):
     stored = flax.serialization.msgpack_restore(content)
     assert len(jax.tree.leaves(restored)) == len(jax.tree.leaves(stored))
     assert_close(stepped(tx, *restored, 3), own_run(tx, 6))
+
+
+def stored_under_the_old_reading(name):
+    start = old_reading_run(name, 0, axes=OLD_READINGS[name][1])
+    content = (FIXTURES / "format_2" / f"reading_{name}.msgpack").read_bytes()
+    return flax.serialization.from_bytes((start, start), content)
+
+
+@pytest.mark.parametrize("name", OLD_READINGS)
+def test_the_changelogs_axes_continue_a_run_that_was_read_in_another_way(name):
+    after_three, after_six = stored_under_the_old_reading(name)
+    assert_close(old_reading_run(name, 3, after_three, axes=OLD_READINGS[name][1]), after_six)
+
+
+def test_a_run_moves_on_to_the_new_reading():
+    (params, old), _ = stored_under_the_old_reading("untied")
+    axes = {"stem/kernel": gradtx.Axes(outputs=-1), "Dense_0/kernel": gradtx.Axes(kind="head")}
+    tx = gradtx.large_batch_optimizer(64, 10, method="muon", axes=axes)
+    with pytest.raises(ValueError, match="tok_emb"):
+        gradtx.adopt_state(tx.init(params), old)
+    new = gradtx.adopt_state(tx.init(params), old, drop="mu/tok_emb")
+    kept = (x[1].recipe_2[0].inner_states["muon"].inner_state[0].mu["c_fc"] for x in (old, new))
+    assert_equal(*kept)
+    moved, _ = old_reading_run("untied", 1, (params, new), axes=axes)
+    assert np.isfinite(moved["tok_emb"]).all() and (moved["tok_emb"] != params["tok_emb"]).all()
 
 
 def test_an_8_bit_state():

@@ -64,7 +64,7 @@ def by_hand(method, params, peak=0.018, beta=0.84, decay=0.02 / 0.018, head=96, 
         ({"batch_size": 127}, "muon", {}),
         ({"batch_size": 4}, "adamw", {"peak": 0.004, "decay": 5}),
         ({"batch_size": 4, "tokens_per_example": 8}, "muon", {"peak": 0.004, "decay": 5}),
-        ({"method": "adamw"}, "adamw", {"tied": True}),
+        ({"method": "adamw", "axes": {"embed": gradtx.Axes(kind="tied")}}, "adamw", {"tied": True}),
         (
             {"method": "muon", "learning_rate": 0.005, "momentum": 0.5, "weight_decay": 0.3},
             "muon",
@@ -72,7 +72,6 @@ def by_hand(method, params, peak=0.018, beta=0.84, decay=0.02 / 0.018, head=96, 
         ),
         ({"method": "muon", "learning_rate_factors": {"head": 0.5}}, "muon", {"head": 48}),
     ],
-    ids=str,
 )
 def test_it_equals_its_formula(options, method, settings):
     shapes = {k: v for k, v in MODEL.items() if k != "head" or "tied" not in settings}

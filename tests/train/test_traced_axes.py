@@ -1,5 +1,7 @@
 """`data_parallel` reads each weight's role from the loss, or checks what the optimizer assumed."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,6 +127,25 @@ def test_shapes_are_enough_and_a_plan_leaves_the_run_alone():
         assert isinstance(dp.init(shapes[0], batch=shapes[1]).step, jax.ShapeDtypeStruct)
     with pytest.raises(ValueError, match=r"cannot tell the axes.*batch=batch"):
         dp.init(WEIGHTS)
+
+
+@pytest.mark.parametrize("head", [None, "lm_head"])
+@pytest.mark.parametrize("name", ["tok_emb", "shared"])
+def test_a_table_of_any_name_trains_as_one_named_wte(name, head):
+    """The head, if there is one, is stored as vocabulary × width."""
+
+    def loss(table, params, ids):
+        logits = (
+            jnp.tanh(params[table][ids] @ params["h0"]["mix"]["kernel"]) @ params[head or table].T
+        )
+        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.roll(ids, 1)).mean()
+
+    def run(table, **given):
+        params = {table: WEIGHTS["wte"], "h0": {"mix": {"kernel": WEIGHTS["down"][0, :8]}}}
+        params |= {head: WEIGHTS["lm_head"].T} if head else {}
+        return trained(functools.partial(loss, table), params, recipe(), **given)[table]
+
+    assert_close(run(name, batch=BATCHES[0]), run("wte"))
 
 
 def test_lamb_keeps_optaxs_numbers():

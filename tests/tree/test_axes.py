@@ -60,9 +60,10 @@ LAYERS = {
     "DenseGeneral": (linen(nn.DenseGeneral((2, 4)), 8), ["0>12"]),
     "Conv1d": (linen(nn.Conv(2, (5,)), 1, 9, 4), ["01>2"]),
     "Conv2d to 1": (linen(nn.Conv(1, (3, 3)), 1, 9, 9, 64), ["012>3"]),
-    "Conv2d, no bias": (linen(nn.Conv(1, (3, 3), use_bias=False), 1, 9, 9, 64), ["012>3"]),
-    "Conv2d, 1 × 7": (linen(nn.Conv(4, (1, 7), use_bias=False), 1, 9, 9, 6), ["012>3"]),
-    "patches": (linen(nn.Conv(8, (4, 4), use_bias=False), 1, 8, 8, 3), ["012>3"]),
+    "Conv2d, no bias or name": (linen(nn.Conv(1, (3, 3), use_bias=False), 1, 9, 9, 64), ["?"]),
+    "named Conv2d": (lambda: shapes({"Conv_0": {"kernel": (4, 4, 3, 8)}}), ["012>3"]),
+    "named Conv2d, 1 × 7": (lambda: shapes({"conv1": {"kernel": (1, 7, 6, 4)}}), ["012>3"]),
+    "Haiku's Conv2d": (lambda: shapes({"conv2_d": {"w": (3, 5, 6, 4)}}), ["012>3"]),
     "named Conv1d": (lambda: shapes({"Conv_0": {"kernel": (4, 6, 8)}}), ["01>2"]),
     "attention": (linen(nn.MultiHeadAttention(4), 5, 16), [*ATTENTION.values()]),
     "attention, no bias": (
@@ -81,7 +82,7 @@ LAYERS = {
         ["1:0>2"],
     ),
     "nnx.Linear": (of_nnx(nnx.Linear, 8, 4), [IN_OUT]),
-    "nnx.Conv": (of_nnx(nnx.Conv, 8, 2, (3, 3), use_bias=False), ["012>3"]),
+    "nnx.Conv": (of_nnx(nnx.Conv, 8, 2, (3, 3)), ["012>3"]),
     "nnx attention": (of_nnx(nnx.MultiHeadAttention, 4, 16), [*ATTENTION.values()]),
     "eqx Linear": (of_equinox(eqx.nn.Linear, 8, 4), [OUT_IN]),
     "eqx Embedding": (of_equinox(eqx.nn.Embedding, 8, 4), [IN_OUT]),
@@ -90,7 +91,7 @@ LAYERS = {
     "eqx attention": (of_equinox(eqx.nn.MultiheadAttention, 2, 8), [OUT_IN] * 4),
     "eqx stacked": (of_equinox(eqx.nn.Linear, 8, 4, layers=3), ["0:2>1"]),
     "positions": (lambda: shapes({"positions": (1, 9, 4)}), ["01>2"]),
-    "PyTorch's convolution": (lambda: shapes({"weight": (8, 4, 3, 3)}), ["123>0"]),
+    "PyTorch's convolution": (lambda: shapes({"conv1.weight": (8, 4, 3, 3)}), ["123>0"]),
     "scanned, no bias": (scanned(lambda: nn.Dense(8, use_bias=False), 0, 8), ["?"]),
     "a norm beside a 2 × 2": (
         lambda: shapes({"down": {"kernel": (2, 2, 4, 8)}, "norm": {"scale": (8,)}}),
@@ -145,7 +146,9 @@ def steps(tx, params, grads):
         return jax.tree.map(jnp.subtract, train(tx, params, grads)[0], params)
 
 
-@pytest.mark.parametrize("wrap", [lambda k: k, lambda k: {"kernel": k, "bias": jnp.ones(1)}])
+@pytest.mark.parametrize(
+    "wrap", [lambda k: {"conv": {"kernel": k}}, lambda k: {"kernel": k, "bias": jnp.ones(1)}]
+)
 def test_a_convolution_to_one_channel_is_one_column(wrap):
     kernel = random_tree(0, (3, 3, 64, 1))
     update = jax.tree.leaves(first_update(gradtx.muon(1.0), wrap(kernel), wrap(kernel)))[-1]

@@ -1,6 +1,5 @@
 """Which matrices `find_axes` calls embeddings and heads."""
 
-import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ def kernel(*shape):
 
 
 TABLE, E = {"Embed_0": {"embedding": (50, 8)}}, "Embed_0"
-STACK = {"kernel": (2, 8, 50), "bias": (2, 50)}
 
 
 @pytest.mark.parametrize(
@@ -28,30 +26,10 @@ STACK = {"kernel": (2, 8, 50), "bias": (2, 50)}
             {"pos_embedding": (1, 9, 8), "embedding": kernel(12, 8), "patch_embed": {"w": (4, 8)}},
             {"pos_embedding": "embedding"},
         ),
-        (
-            TABLE | {"wpe": (99, 8), "out": kernel(8, 50)},
-            {E: "embedding", "wpe": "embedding", "out": "head"},
-        ),
-        ({f"Dense_{n}": kernel(8, 8) for n in (2, 10)}, {"Dense_10": "head"}),
-        (TABLE | {"Dense_0": kernel(8, 32), "Dense_1": kernel(32, 8)}, {E: "tied"}),
-        (TABLE | {"ups": [kernel(8, 50)] * 2, "out": kernel(8, 50)}, {E: "tied"}),
-        (TABLE | {"ups": STACK, "out": kernel(8, 50)}, {E: "tied"}),
-        ({"embed": (33, 32), "Dense_0": kernel(32, 32)}, {"embed": "embedding", "Dense_0": "head"}),
-        ({"block": {"Dense_0": kernel(8, 4)}}, {}),
-        ({"layers_0": kernel(8, 8), "layers_2": kernel(8, 3)}, {"layers_2": "head"}),
+        (TABLE | {"wpe": (99, 8), "Dense_0": kernel(8, 32)}, {E: "tied", "wpe": "embedding"}),
+        ({f"Dense_{n}": kernel(8, 8) for n in (2, 10)}, {}),
     ],
-    ids=[
-        "names",
-        "patches",
-        "mirror",
-        "last",
-        "tied",
-        "mirrors",
-        "scanned mirrors",
-        "square",
-        "none",
-        "sequence",
-    ],
+    ids=["names", "patches", "tied", "a last layer"],
 )
 def test_roles(shapes, expected):
     kinds = {p.split("/")[0]: a.kind for p, a in gradtx.find_axes(random_tree(0, shapes)).items()}
@@ -67,10 +45,14 @@ def test_a_declared_kind_stands():
     ]
 
 
-def test_the_last_layer_of_an_equinox_mlp_is_its_head():
-    model = eqx.filter(eqx.nn.MLP(4, 3, 8, 2, key=jax.random.key(0)), eqx.is_array)
-    heads = [path for path, axes in gradtx.find_axes(model).items() if axes.kind == "head"]
-    assert heads == ["layers/2/weight"]
+@pytest.mark.parametrize("outputs", [50, 3])
+def test_the_recipe_refuses_a_tie_if_another_matrix_may_be_the_head(outputs):
+    params = random_tree(0, TABLE | {"h_0": {"up": kernel(8, 32)}, "out": kernel(8, outputs)})
+    with pytest.raises(ValueError, match=r'is the head too, or whether "out/kernel".*find_axes'):
+        gradtx.large_batch_optimizer(8, 25).init(params)
+    gradtx.large_batch_optimizer(8, 25, axes={"out/*": gradtx.Axes(kind="head")}).init(params)
+    del params["out"]
+    gradtx.large_batch_optimizer(8, 25).init(params)
 
 
 def summary(shapes):
