@@ -18,7 +18,8 @@ PUBLIC := .venv-public
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: install install-h100 install-public demo test test-long test-compiler test-h100 \
-	test-public lint docs bench accelerator h100 guide study study-widths study-times study-bits
+	test-public lint docs bench accelerator accelerator-study h100 guide \
+	study study-widths study-times study-bits
 
 install: $(READY)
 
@@ -61,6 +62,9 @@ bench: $(READY)
 # It installs nothing: PYTHON must have JAX for the accelerator, Optax and Orbax.
 accelerator:
 	$(PYTHON) -m benchmarks.accelerator $(ARGS)
+
+accelerator-study:
+	$(PYTHON) -m benchmarks.accelerator.study $(ARGS)
 
 h100: $(H100)/.installed
 	JAX_PLATFORMS=cpu $(H100)/bin/python -m benchmarks.h100 $(ARGS)

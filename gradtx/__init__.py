@@ -38,6 +38,7 @@ from gradtx.optimizers.sgd import ema, nesterov, nesterov_weights, sgd, trace
 from gradtx.optimizers.shampoo import scale_by_shampoo, shampoo
 from gradtx.optimizers.trust_ratio import lamb, lars, scale_by_trust_ratio
 from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.optimizers.whitened_muon import scale_by_whitened_muon
 from gradtx.precision.averaging import average_weights, averaged_params
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import keep_master_weights
@@ -66,6 +67,7 @@ from gradtx.train.pmap import replicate, split_batch, unreplicate
 from gradtx.train.state import TrainState
 from gradtx.train.trainer import DataParallel
 from gradtx.train.value_and_grad import value_and_grad
+from gradtx.train.whitening import refresh_whitening
 from gradtx.tree import Axes
 from gradtx.tree.matrices import Matrix
 from gradtx.tree.norms import global_norm
@@ -148,6 +150,7 @@ __all__ = [
     "plot",
     "polynomial_schedule",
     "preempted",
+    "refresh_whitening",
     "replicate",
     "rescale",
     "restore",
@@ -163,6 +166,7 @@ __all__ = [
     "scale_by_schedule",
     "scale_by_shampoo",
     "scale_by_trust_ratio",
+    "scale_by_whitened_muon",
     "scale_loss",
     "sgd",
     "sgdr_schedule",

@@ -21,10 +21,12 @@ from gradtx.optimizers.learning_rate import (
 from gradtx.optimizers.matrix_rule import BesideState
 from gradtx.optimizers.muon import MuonState
 from gradtx.optimizers.rmsprop import ScaleByRmsState
-from gradtx.optimizers.roles import EmbeddingScaleState, LargeBatchState
+from gradtx.optimizers.roles import LargeBatchState
 from gradtx.optimizers.sgd import DampenedTraceState, EmaState, LookAheadState, TraceState
 from gradtx.optimizers.shampoo import ShampooState
+from gradtx.optimizers.step_sizes import EmbeddingScaleState
 from gradtx.optimizers.trust_ratio import TrustRatioState
+from gradtx.optimizers.whitened_muon import WhitenedMuonState
 from gradtx.precision.averaging import AverageWeightsState
 from gradtx.precision.loss_scaling import LossScaleState
 from gradtx.precision.master_weights import MasterWeightsState
@@ -38,5 +40,5 @@ __all__ = [
     "MasterWeightsState", "MuonState", "NarrowMomentsState", "NoiseState", "PartitionState",
     "Quantized", "ScaleByAdamState", "ScaleByRmsState", "ScaleByRssState", "ScaleByScheduleState",
     "ScheduledRateState", "ShampooState", "SkipCountState", "SkipState", "TraceState",
-    "TrustRatioState",
+    "TrustRatioState", "WhitenedMuonState",
 ]  # fmt: skip

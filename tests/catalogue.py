@@ -55,6 +55,7 @@ TRANSFORMS = OPTIMIZERS | {
     "with_loss_scaling": gradtx.with_loss_scaling(gradtx.adam(RATE)),
     "orthogonalise": gradtx.orthogonalise(),
     "scale_by_shampoo": gradtx.scale_by_shampoo(eps=0.01),
+    "scale_by_whitened_muon": gradtx.scale_by_whitened_muon(block_size=4),
     "large_batch_optimizer": gradtx.large_batch_optimizer(1024, 10),
     "track_noise": with_keywords(gradtx.track_noise(), noise=NOISE),
     "scale_by_adascale": with_keywords(gradtx.scale_by_adascale(RATE, 4), noise=NOISE),

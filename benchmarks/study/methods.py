@@ -1,6 +1,7 @@
 """The contenders. All but the recipe warm up, and then fall straight to 0."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,11 +56,7 @@ def rival(build: Callable[..., Any], library: Any = optax) -> Callable[..., Any]
         def schedule(step: Any) -> Any:
             return rate * jnp.minimum((step + 1) / (rise + 1), (steps - step) / (steps - rise))
 
-        def axes(params: Any) -> Any:
-            found = gradtx.find_axes(params, stacked=trainer.workload.stacked).values()
-            return jax.tree.unflatten(jax.tree.structure(params), found)
-
-        tx = build(schedule, b1, b2, decay / (rate * steps), axes)
+        tx = build(schedule, b1, b2, decay / (rate * steps), lambda params: trainer.axes)
         return library.chain(library.clip_by_global_norm(clip), tx)
 
     return tuned
@@ -90,8 +87,7 @@ def _muon(hidden_only: bool) -> Callable[..., Any]:
 
 
 def recipe(trainer: Trainer, **overrides: Any) -> Any:
-    size, stacked = trainer.batch_size, trainer.workload.stacked
-    return gradtx.large_batch_optimizer(size, trainer.steps, stacked=stacked, **overrides)
+    return gradtx.large_batch_optimizer(trainer.batch_size, trainer.steps, **overrides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +118,12 @@ _LARGER = (8, 64, 256)
 METHODS = {
     "Recipe": Method(recipe, FACTORS),
     "Recipe in half the steps": Method(recipe, (64,), share=0.5, workloads=_TEXT),
+    "Recipe with Shampoo": Method(
+        functools.partial(recipe, method="shampoo"), (64, 128, 256), workloads=(*_TEXT, "vit")
+    ),
+    "Recipe with Muon": Method(
+        functools.partial(recipe, method="muon"), (64,), workloads=("vit", "diffusion")
+    ),
     "Optax AdamW": Method(rival(adamw), (1, 64), 0.004, True),
     "Optax Muon": Method(rival(_muon(hidden_only=True)), (64,), 0.004, True),
     "Optax Muon on all matrices": Method(

@@ -130,3 +130,41 @@ class Autoencoder(nn.Module):
                 x = nn.tanh(nn.Dense(width)(x))
             x = nn.Dense(widths[-1])(x)
         return x.reshape(images.shape)
+
+
+class VisionTransformer(nn.Module):
+    """2 layers of width 64 over 16 patches of 7×7, with learned positions and a mean at the end."""
+
+    @nn.compact
+    def __call__(self, images: jax.Array, training: bool) -> jax.Array:
+        patches = images.reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 49)
+        x = nn.Dense(64)(patches) + self.param("positions", _small, (1, 16, 64))
+        for _ in range(2):
+            x += nn.MultiHeadAttention(2)(nn.LayerNorm()(x))
+            x += nn.Dense(64)(nn.gelu(nn.Dense(128)(nn.LayerNorm()(x))))
+        return nn.Dense(10)(nn.LayerNorm()(x).mean(1))
+
+
+class Diffusion(nn.Module):
+    """A residual MLP of width 256 that predicts the velocity from noise to an image of 14×14.
+
+    Each example has a seed for its time and its noise. The result is the prediction's error.
+    """
+
+    @nn.compact
+    def __call__(self, inputs: dict[str, jax.Array], training: bool) -> jax.Array:
+        def draws(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+            time, noise = jax.random.split(jax.random.key(seed))
+            return jax.random.uniform(time, (1,)), jax.random.normal(noise, (196,))
+
+        images, (time, noise) = (
+            inputs["image"].astype(float) / 127.5 - 1,
+            jax.vmap(draws)(inputs["seed"]),
+        )
+        angles = time * np.geomspace(1, 100, 16, dtype=np.float32)[None]
+        clock = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], 1)
+        x = nn.Dense(256)(time * images + (1 - time) * noise)
+        for _ in range(2):
+            h = nn.Dense(256)(nn.LayerNorm()(x)) * (1 + nn.Dense(256)(clock))
+            x += nn.Dense(256)(nn.silu(h))
+        return nn.Dense(196, kernel_init=nn.initializers.zeros)(x) - (images - noise)

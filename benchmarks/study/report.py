@@ -18,10 +18,12 @@ from benchmarks.timing import table
 SHOWN = {
     "transformer": ("Transformer: test loss", (2.4, 1.5)),
     "wide": ("Wider transformer: test loss", (2.4, 1.4)),
-    "llama": ("Llama-style model (held out): test loss", (2.4, 1.5)),
+    "llama": ("Llama-style model: test loss", (2.4, 1.5)),
     "mlp": ("MLP: test accuracy, %", (82, 91)),
     "convnet": ("Convolutional net: test accuracy, %", (86.5, 93)),
-    "autoencoder": ("Autoencoder (held out): test error", (30, 7)),
+    "autoencoder": ("Autoencoder: test error", (30, 7)),
+    "vit": ("Vision transformer (held out): test accuracy, %", (80, 90)),
+    "diffusion": ("Diffusion model (held out): test loss", (0.5, 0.3)),
 }
 CURVES = ("Recipe", "Optax AdamW", "Optax Muon", "LAMB", "LARS", "AdaScale")
 
@@ -38,8 +40,8 @@ class Outcome(NamedTuple):
 
     def diverged(self, workload: Workload) -> bool:
         """No better than guessing evenly among ten classes or 256 bytes, or than a blank image."""
-        chance = {"accuracy": math.log(10), "loss": math.log(256), "error": 160}[workload.score]
-        return not all(run["validation_loss"] < 0.99 * chance for run in self.runs)
+        chance = {"accuracy": math.log(10), "loss": math.log(256), "error": 160, "residual": 1.6}
+        return not all(run["validation_loss"] < 0.99 * chance[workload.score] for run in self.runs)
 
 
 def outcomes(records: list[Record], workload: Workload) -> dict[tuple[str, int], Outcome]:
@@ -66,7 +68,7 @@ def outcomes(records: list[Record], workload: Workload) -> dict[tuple[str, int],
 def _cell_text(outcome: Outcome | None, workload: Workload) -> str:
     if outcome is None or outcome.diverged(workload):
         return "diverged" if outcome else ""
-    scores, digits = outcome.scores(workload), 3 if workload.score == "loss" else 2
+    scores, digits = outcome.scores(workload), 3 if workload.score in ("loss", "residual") else 2
     spread = f" ± {np.std(scores, ddof=1):.{digits}f}" if len(scores) > 1 else ""
     return f"{np.mean(scores):.{digits}f}{spread}{' †' * outcome.at_edge}"
 
@@ -90,10 +92,10 @@ def _measured(records: list[Record]) -> list[str]:
 
 
 def _plot(records: list[Record]) -> Figure:
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    figure = Figure(figsize=(13, 6.5), layout="constrained")
     for place, name in enumerate(_measured(records), start=1):
         axes, workload, (title, limits) = (
-            figure.add_subplot(2, 3, place),
+            figure.add_subplot(2, 4, place),
             WORKLOADS[name],
             SHOWN[name],
         )
@@ -108,7 +110,7 @@ def _plot(records: list[Record]) -> Figure:
         axes.set(xscale="log", xlabel=f"batch ÷ {workload.base_batch}", ylim=limits)
         axes.set_xticks(FACTORS, map(str, FACTORS))
         axes.minorticks_off()
-        axes.set_title(title, fontsize=11)
+        axes.set_title(title, fontsize=9)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(CURVES))
     return figure
 

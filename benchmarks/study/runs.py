@@ -32,6 +32,10 @@ def scores_on(
     return jax.tree.map(jnp.mean, each)
 
 
+def _rows(data: Data, rows: Any) -> Data:
+    return jax.tree.map(lambda x: x[rows], data)
+
+
 class Trainer:
     """One workload, batch size and kind of optimizer.
 
@@ -58,11 +62,23 @@ class Trainer:
         self.rows = len(self.splits["training"]["targets"])
         self.steps = steps or round(workload.epochs * self.rows / batch_size)
         self._build, self._noise_scale = build, noise_scale
-        self._init = jax.jit(lambda s, p, m: self._data_parallel(s).init(p, model_state=m))
+        self._batch = jax.eval_shape(
+            lambda x: _rows(x, np.zeros(batch_size, int)), self.splits["training"]
+        )
+        self._init = jax.jit(lambda s, p, m: self._started(s, p, m)[1])
         self._advance = jax.jit(self._scan, donate_argnums=1)
 
-    def _data_parallel(self, settings: Settings) -> gradtx.DataParallel:
-        return gradtx.data_parallel(
+    @functools.cached_property
+    def axes(self) -> Any:
+        """The parameters' axes, for an optimizer that cannot read the loss."""
+        params, model_state = jax.eval_shape(
+            self.workload.first_variables, self._batch["inputs"], 0
+        )
+        model_state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), model_state)
+        return self.workload.axes(params, self._batch, model_state)
+
+    def _started(self, settings: Settings, params: Any, model_state: Any) -> tuple[Any, Any]:
+        dp = gradtx.data_parallel(
             self.workload.loss,
             self._build(self, **settings),
             jax.sharding.Mesh(jax.devices()[:1], "data"),
@@ -70,12 +86,11 @@ class Trainer:
             noise_scale=self._noise_scale,
             skip_nonfinite=False,  # so that divergence shows
         )
+        return dp, dp.init(params, batch=self._batch, model_state=model_state)
 
     def _scan(self, settings: Settings, state: Any, data: Data, order: jax.Array) -> Any:
-        dp = self._data_parallel(settings)
-        return jax.lax.scan(
-            lambda s, rows: dp.step(s, jax.tree.map(lambda x: x[rows], data)), state, order
-        )
+        dp, _ = self._started(settings, *jax.eval_shape(lambda: (state.params, state.model_state)))
+        return jax.lax.scan(lambda s, rows: dp.step(s, _rows(data, rows)), state, order)
 
     def start(self, settings: Settings, seed: int) -> gradtx.TrainState:
         inputs = self.splits["training"]["inputs"]

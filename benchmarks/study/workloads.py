@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import gradtx
 from benchmarks.study import networks
 from examples import datasets, texts
 from examples.datasets import Data
@@ -33,6 +34,17 @@ def fashion_mnist(folder: Path) -> dict[str, Data]:
         "validation": jax.tree.map(lambda x: x[-5000:], training),
         "test": test,
     }
+
+
+def noised_images(folder: Path) -> dict[str, Data]:
+    """Fashion-MNIST at 14×14. Each training image appears six times, with other seeds."""
+    splits, first = {}, 0
+    for name, data in fashion_mnist(folder).items():
+        small = np.uint8(255 * data["inputs"].reshape(-1, 14, 2, 14, 2).mean((2, 4)).round(4))
+        images = np.tile(small.reshape(-1, 196), (6 if name == "training" else 1, 1))
+        seeds = np.arange(first, first := first + len(images), dtype=np.int32)
+        splits[name] = {"inputs": {"image": images, "seed": seeds}, "targets": seeds}
+    return splits
 
 
 def recorded_sources() -> list[bytes]:
@@ -73,8 +85,8 @@ class Workload:
 
     Attributes:
         microbatch: The most rows that go through the model at once, and so that BatchNorm sees.
-        score: What runs are ranked by: "accuracy", "loss", or the squared "error" of a copy.
-        stacked: A glob for the scanned layers.
+        score: What runs are ranked by: "accuracy", "loss", the squared "error" of a copy, or the
+            mean square of the model's "residual".
     """
 
     name: str
@@ -84,11 +96,12 @@ class Workload:
     base_batch: int
     microbatch: int
     score: str
-    stacked: str | None = None
 
     def first_variables(self, inputs: Any, seed: Any) -> tuple[Any, Any]:
         """The parameters and the model state, which is None without BatchNorm."""
-        variables = _jitted_init(self.model)(jax.random.key(seed), inputs[:1])
+        variables = _jitted_init(self.model)(
+            jax.random.key(seed), jax.tree.map(lambda x: x[:1], inputs)
+        )
         return variables.pop("params"), variables or None
 
     def loss(self, params: Any, batch: Data, model_state: Any = None) -> Any:
@@ -99,6 +112,11 @@ class Workload:
         loss = self._loss_of(logits, batch)
         return loss if model_state is None else (loss, new_state)
 
+    def axes(self, params: Any, batch: Data, model_state: Any = None) -> Any:
+        """The parameters' axes as the loss shows them, in a tree like theirs."""
+        found = gradtx.find_axes(params, lambda p, b: self.loss(p, b, model_state), batch)
+        return jax.tree.unflatten(jax.tree.structure(params), found.values())
+
     def scores(self, params: Any, batch: Data, model_state: Any = None) -> dict[str, jax.Array]:
         logits = self.model.apply({"params": params, **(model_state or {})}, batch["inputs"], False)
         scores = {"loss": self._loss_of(logits, batch)}
@@ -107,6 +125,8 @@ class Workload:
         return scores
 
     def _loss_of(self, outputs: jax.Array, batch: Data) -> jax.Array:
+        if self.score == "residual":
+            return jnp.square(outputs).mean()
         if self.score == "error":
             return jnp.square(outputs - batch["inputs"]).sum((1, 2)).mean()
         return optax.softmax_cross_entropy_with_integer_labels(outputs, batch["targets"]).mean()
@@ -122,9 +142,11 @@ WORKLOADS = {
     for workload in (
         Workload("transformer", networks.Transformer(), python_source, 1, 8, 16, "loss"),
         Workload("wide", networks.Transformer(128), python_source, 1, 8, 16, "loss"),
-        Workload("llama", networks.Llama(), dictionary, 1, 8, 16, "loss", stacked="layers/*"),
+        Workload("llama", networks.Llama(), dictionary, 1, 8, 16, "loss"),
         Workload("mlp", networks.Mlp(), fashion_mnist, 15, 128, 1024, "accuracy"),
         Workload("convnet", networks.ConvNet(), fashion_mnist, 8, 64, 128, "accuracy"),
         Workload("autoencoder", networks.Autoencoder(), fashion_mnist, 10, 64, 1024, "error"),
+        Workload("vit", networks.VisionTransformer(), fashion_mnist, 2, 16, 64, "accuracy"),
+        Workload("diffusion", networks.Diffusion(), noised_images, 1, 48, 1024, "residual"),
     )
 }

@@ -61,6 +61,13 @@ def inverse_roots(a: jax.Array, eighth: bool) -> tuple[jax.Array, jax.Array | No
     return inverse, _coupled(root, math.sqrt(least))[1] / (1 + SHIFT) ** 0.25
 
 
+def inverse_fourth_root(a: jax.Array) -> jax.Array:
+    """`B^−¼` for `B = A/‖A‖ + FLOOR·I`."""
+    scaled = divide_or(0, a, safe_sqrt(abs_square(a).sum()))
+    root, _ = _coupled(scaled + FLOOR * jnp.eye(len(a), dtype=a.dtype), FLOOR)
+    return _coupled(root, math.sqrt(FLOOR))[1]
+
+
 def within_one(x: jax.Array) -> jax.Array:
     """`x` over its largest magnitude, so that products of it neither overflow nor vanish."""
     # The callers' results do not depend on the scale, and `abs` has no slope at 0.

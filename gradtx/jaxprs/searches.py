@@ -9,36 +9,45 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from gradtx.base.dtypes import is_trainable
-from gradtx.jaxprs.equations import Program, bodies_of, with_nested
+from gradtx.base.peak_rates import slowdown
+from gradtx.jaxprs.equations import PRODUCTS, Program, bodies_of, with_nested
 from gradtx.jaxprs.graph import Graph, Node, Remat, Scan, Value, ancestors
 from gradtx.jaxprs.opaque import KERNELS, derivative
 from gradtx.tree.shards import axes_named_by
 
 
-def flops(program: Program) -> int:
-    """Those of matrix products and convolutions, over all devices. A `while` loop counts once."""
+def flops(program: Program, *, is_weighted: bool = False) -> int:
+    """Those of matrix products and convolutions, over all devices. A `while` loop counts once.
+
+    Weighted, each counts as the bfloat16 flops that would take as long.
+    """
     total = 0
     for eqn in program.eqns:
-        name, params, inner = eqn.primitive.name, eqn.params, list(map(flops, bodies_of(eqn)))
-        inputs: list[Any] = [var.aval for var in eqn.invars]
-        outputs: list[Any] = [var.aval for var in eqn.outvars]
+        name, params = eqn.primitive.name, eqn.params
+        inner = [flops(body, is_weighted=is_weighted) for body in bodies_of(eqn)]
         if name.startswith(KERNELS):
             continue
-        if name == "dot_general":
-            summed, _ = params["dimension_numbers"][0]
-            total += 2 * outputs[0].size * math.prod(inputs[0].shape[axis] for axis in summed)
-        elif name == "ragged_dot_general":
-            total += 2 * inputs[0].size * outputs[0].shape[-1]
-        elif name == "conv_general_dilated":
-            features = inputs[1].shape[params["dimension_numbers"].rhs_spec[0]]
-            products = outputs[0].size * inputs[1].size // features
-            total += 2 * products // math.prod(params["lhs_dilation"])
+        if name in PRODUCTS:
+            operands: Any = [var.aval for var in eqn.invars[:2]]
+            weight = max(slowdown(x.dtype, params["precision"]) for x in operands)
+            own = _product_flops(eqn, operands[0], operands[1], eqn.outvars[0].aval)
+            total += round(own * weight) if is_weighted else own
         elif name == "shard_map":
             mesh = params["mesh"]
             total += sum(inner) * math.prod(mesh.shape[a] for a in params["newly_manual_axes"])
         else:
             total += max(inner) if name == "cond" else sum(inner) * params.get("length", 1)
     return total
+
+
+def _product_flops(eqn: JaxprEqn, left: Any, right: Any, result: Any) -> int:
+    if eqn.primitive.name == "ragged_dot_general":
+        return 2 * left.size * result.shape[-1]
+    numbers = eqn.params["dimension_numbers"]
+    if eqn.primitive.name == "dot_general":
+        return 2 * result.size * math.prod(left.shape[axis] for axis in numbers[0][0])
+    products = result.size * right.size // right.shape[numbers.rhs_spec[0]]
+    return 2 * products // math.prod(eqn.params["lhs_dilation"])
 
 
 def has_remat(graph: Graph) -> bool:

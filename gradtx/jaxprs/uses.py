@@ -24,7 +24,7 @@ from gradtx.jaxprs.graph import Graph, Node, Scan, Value, reachable
 from gradtx.jaxprs.opaque import KERNELS
 from gradtx.jaxprs.opened import OpenGraph
 from gradtx.jaxprs.views import View, moved
-from gradtx.tree.axes import Axes, Kind
+from gradtx.tree.axes import Axes, Kind, Role
 
 _LAYOUTS = primitives(
     """broadcast_in_dim convert_element_type copy name pvary reshape reshard sharding_constraint
@@ -32,13 +32,6 @@ _LAYOUTS = primitives(
 )
 # A product's result may pass these, as with a bias or LoRA's sum, and still be split "at once".
 _BEFORE_A_SPLIT = _LAYOUTS | {"add", "mul", "div"}
-
-
-class Role(NamedTuple):
-    """A leaf's axes, and how many tokens or examples pass through its matrix in one call."""
-
-    axes: Axes
-    tokens: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +54,7 @@ class Operand(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A node that multiplies data by a weight, of which it has this view."""
+    """A node that multiplies data by a weight or looks up its rows, with its view of the weight."""
 
     node: Node
     view: View
@@ -177,6 +170,10 @@ class _Reader:
             own = view.placed(places, result.shape)
             self._add("lookup", view, result, picked, view.axes(kept) - picked, rows)
             self._results.setdefault(result, []).append(own)
+            if node.inputs[1] in self._data and [*gone] == [*numbers.start_index_map][:1]:
+                table, ids = node.inputs
+                operands = Operand(table, [*gone], (), places), Operand(ids, (), (), {})
+                self.products.append(Product(node, view, *operands))
             if len(own.long) > 1:  # each token may be picking an expert's matrix
                 self._views.setdefault(result, []).append(
                     own._replace(experts=own.experts | picked)

@@ -8,9 +8,10 @@ import jax
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_array, is_trainable
 from gradtx.base.tables import table_text
-from gradtx.jaxprs.uses import Role, roles_of
+from gradtx.jaxprs.uses import roles_of
 from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, FlatTree, Keys
-from gradtx.tree.axis_spec import using_traced_axes
+from gradtx.tree.axes import Role
+from gradtx.tree.axis_spec import using_traced_roles
 
 
 class FoundAxes(dict[str, Axes]):
@@ -34,7 +35,7 @@ class FoundAxes(dict[str, Axes]):
         return table_text(lines, "<" * len(lines[0]))
 
 
-def traced_roles(function: Callable[..., Any], params: PyTree, batch: PyTree) -> dict[Keys, Role]:
+def _roles(function: Callable[..., Any], params: PyTree, batch: PyTree) -> dict[Keys, Role]:
     """How `function(params, batch)` uses each leaf. Shapes will do for the arrays."""
     tree = FlatTree(params)
     # Leaves that are no arrays, such as an Equinox model's activations, stay outside the trace.
@@ -84,11 +85,11 @@ def find_axes(
         c     (32, 5)   head       0       1        64
     """
     checks.require((loss_fn is None) == (batch is None), "pass both loss_fn and batch, or neither.")
-    tree, roles = FlatTree(params), traced_roles(loss_fn, params, batch) if loss_fn else {}
+    tree, roles = FlatTree(params), _roles(loss_fn, params, batch) if loss_fn else {}
     trained = [index for index, leaf in enumerate(tree.leaves) if is_trainable(leaf)]
-    with using_traced_axes({keys: role.axes for keys, role in roles.items()}):
+    with using_traced_roles(roles):
         found = AxisSpec.of(stacked, axes).found(tree, trained)
     result = FoundAxes({tree.paths[index]: each for index, each in found.items()})
     result.shapes = dict(zip(tree.paths, tree.shapes, strict=True))
-    result.tokens = {"/".join(keys): role.tokens for keys, role in roles.items() if role.tokens}
+    result.tokens = {"/".join(keys): int(x.tokens) for keys, x in roles.items() if x.tokens}
     return result

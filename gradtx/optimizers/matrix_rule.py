@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,15 @@ class Blocks:
         It has the parameters' paths. A leaf's array has axes for its layers and experts, for the
         rows and columns of blocks, and then those of `first`. A fused matrix has a dict of parts.
         """
+        return self._field(first, lambda grid: grid)
+
+    def each_side(self, first: Callable[[jax.Array], jax.Array], axis: int) -> PyTree:
+        """A field that each row (0) or column (1) of blocks shares, and so cannot change."""
+        return self._field(
+            first, lambda grid: (*grid[:-2], *((1, grid[-1]) if axis else (grid[-2], 1)))
+        )
+
+    def _field(self, first: Callable[[jax.Array], jax.Array], kept: Callable[..., Any]) -> PyTree:
         if is_optax_probe(self._scope.tree.tree):
             return jnp.zeros(())  # so that `optax.tree_map_params` does not take this for a moment
         values = {}
@@ -55,7 +64,10 @@ class Blocks:
                 value = first(jnp.zeros((matrices.rows.length, side.length), wide_dtype(param)))
                 if not is_trainable(value):
                     raise TypeError("per_matrix: a block's state must be floating or complex.")
-                shape, value = grid + jnp.shape(value), jnp.asarray(value, jnp.result_type(value))
+                shape, value = (
+                    kept(grid) + jnp.shape(value),
+                    jnp.asarray(value, jnp.result_type(value)),
+                )
                 if self._devices is None:
                     value = jnp.broadcast_to(value, shape)
                 else:
@@ -83,6 +95,7 @@ class _BlockCall:
     rule: MatrixRule = dataclasses.field(metadata={"static": True})
     beside: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     options: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})
+    is_fixed: bool = dataclasses.field(metadata={"static": True})
     inputs: Moments
     is_open: jax.Array | None
 
@@ -92,6 +105,7 @@ class _BlockCall:
         arguments |= dict(self.options) | dict(zip(self.beside, others, strict=True)) | state
         with jax.numpy_dtype_promotion("standard"):
             returned = self.rule(update, matrix, **arguments)
+        state = {} if self.is_fixed else state
         wanted, found = jax.tree.map(jnp.shape, ((update, state), returned))
         if found != wanted:
             raise TypeError(
@@ -117,6 +131,7 @@ class PerMatrix(Stage):
     beside: Mapping[str, Stage]
     block_size: int | None
     axes: AxisSpec
+    is_fixed: ClassVar[bool] = False  # whether the rule only reads its state
 
     def children(self) -> tuple[Stage, ...]:
         return tuple(self.beside.values())
@@ -148,7 +163,7 @@ class PerMatrix(Stage):
         old = {f: FlatTree(getattr(own, f)) for f in (declared.fields("block") if declared else ())}
         whole = self._whole_shapes(dataclasses.replace(scope, params=operands[0]), matrices, old)
 
-        def held(index: int, keys: Keys, field: str) -> Sharded:
+        def held(index: int, grid: tuple[int, ...], keys: Keys, field: str) -> Sharded:
             shape, array = whole[field].get(keys).shape, old[field].get(keys)
             split = devices.state_split(index, shape)
             if array is None or array.shape != devices.shard_shape(shape, split):
@@ -156,25 +171,31 @@ class PerMatrix(Stage):
                     f'{self.name}: the state does not fit "{scope.tree.paths[index]}". Call init '
                     "with the same tree, axes, method and block_size as update."
                 )
-            return Sharded(array, split)
+            if shape[: len(grid)] == grid:
+                return Sharded(array, split)
+            each = grid + shape[len(grid) :]
+            return devices.spread(Sharded(array, split), each, index, operands[0][index])
 
-        works, places = [], {i: _places(scope.tree.keys[i], matrices[i]) for i in views}
+        works, places = [], {i: places_of(scope.tree.keys[i], matrices[i]) for i in views}
         for index, owners in devices.owners.items():
             dtype = common_dtype(wide_dtype(operands[0][index]), flow.dtypes[index])
             arrays = [Sharded(each[index].astype(dtype), owners.split) for each in operands]
-            states = [{field: held(index, keys, field) for field in old} for keys in places[index]]
-            works.append(Work(matrices[index], owners, arrays, states))
+            parts = zip(matrices[index].grids, places[index], strict=True)
+            states = [{field: held(index, *part, field) for field in old} for part in parts]
+            works.append(Work(matrices[index], owners, arrays, states, self.is_fixed))
         own, scalars = self.begin(own)
-        arguments = options_and_inputs({**self.constants, **scalars})
+        options, inputs = options_and_inputs({**self.constants, **scalars})
         is_open = None if flow.gate is None else flow.gate.is_open
-        results = devices.map(_BlockCall(self.rule, tuple(self.beside), *arguments, is_open), works)
+        call = _BlockCall(self.rule, tuple(self.beside), options, self.is_fixed, inputs, is_open)
+        results = devices.map(call, works)
         new: dict[Keys, Any] = {}
         for index, result in zip(views, results, strict=True):
             flow.put(index, result.operands[0].array)
             new |= zip(places[index], result.states, strict=True)
         if flow.gate is not None:
             flow.gate.selected |= {id(x): x for x in jax.tree.leaves(list(new.values()))}
-        fields = {f: old[f].replace({k: each[f].array for k, each in new.items()}) for f in old}
+        changed = () if self.is_fixed else old
+        fields = {f: old[f].replace({k: each[f].array for k, each in new.items()}) for f in changed}
         own = own._replace(**fields) if fields else own
         return lambda: BesideState(own, {k: f() for k, f in pending.items()}) if pending else own
 
@@ -184,7 +205,7 @@ class PerMatrix(Stage):
         return {field: FlatTree(getattr(state, field)) for field in fields}
 
 
-def _places(keys: Keys, matrices: Matrices) -> list[Keys]:
+def places_of(keys: Keys, matrices: Matrices) -> list[Keys]:
     parts = range(len(matrices.columns))
     return [(*keys, str(part)) for part in parts] if matrices.axes.parts else [keys]
 

@@ -103,11 +103,15 @@ def _direction(
     return step_size(matrix, x.shape, consistent_rms) * x, {}
 
 
-def _direction_times_norm(update: jax.Array, matrix: Matrix) -> tuple[jax.Array, Moments]:
+def standard_direction(update: jax.Array, matrix: Matrix) -> jax.Array:
+    """What `orthogonalise` makes of one block, with its defaults and no `ε`."""
     settings: Any = {"preconditioning": "frobenius", "adaptive": False, "consistent_rms": None}
     steps = jnp.asarray([STANDARD] * 5, real_dtype(update.dtype))
-    direction, _ = _direction(update, matrix, coefficients=steps, eps=above_zero(0), **settings)
-    return _divisor(update, "frobenius", 0) * direction, {}
+    return _direction(update, matrix, coefficients=steps, eps=above_zero(0), **settings)[0]
+
+
+def _direction_times_norm(update: jax.Array, matrix: Matrix) -> tuple[jax.Array, Moments]:
+    return _divisor(update, "frobenius", 0) * standard_direction(update, matrix), {}
 
 
 def orthogonalise_times_norm(axes: AxisSpec) -> Transform:

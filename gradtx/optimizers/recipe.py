@@ -7,15 +7,16 @@ from typing import Any
 from gradtx.base import Scalar, ScalarOrSchedule, Schedule, Transform, checks
 from gradtx.combinators.chain import chain
 from gradtx.engine import as_transform
+from gradtx.optimizers.choice import Method
 from gradtx.optimizers.clipping import clip_by_global_norm
-from gradtx.optimizers.roles import ByRole, Method
+from gradtx.optimizers.roles import ByRole
 from gradtx.schedules.polynomial import linear_schedule
 from gradtx.schedules.warmup import with_warmup
 from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection
 
 # The formulas were not tried on shorter runs.
 _SHORTEST = 25
-_WARMUP = {"shampoo": 0.02, "muon": 0.1, "adamw": 0.2}
+_WARMUP = {"whitened": 0.03, "shampoo": 0.02, "muon": 0.1, "adamw": 0.2}
 
 
 def _trapezoid(
@@ -124,16 +125,18 @@ def large_batch_optimizer(
         checks.one_of("each key of learning_rate_factors", kind, factors)
         factors[kind] = checks.non_negative("learning_rate_factors", factor)
     spec = AxisSpec.of(stacked, axes)
+    decays: Any = min(2.5 / total_steps, 0.02) / usual, min(6 / total_steps, 0.1) / usual
+    if weight_decay is not None:
+        decays = (checks.rate("weight_decay", weight_decay),) * 2
     by_role = ByRole(
         batch_size,
+        total_steps,
         tokens_per_example,
         method,
         rates,
         factors,
         min(1 - 1.6 / root, 0.95) if momentum is None else momentum,
-        min(2.5 / total_steps, 0.02) / usual
-        if weight_decay is None
-        else checks.rate("weight_decay", weight_decay),
+        decays,
         Selection.of("exclude", exclude, spec, default=False),
         spec,
     )

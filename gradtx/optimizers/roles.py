@@ -1,22 +1,15 @@
 """The part of `large_batch_optimizer` that reads the model: a method and a step for each leaf."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from gradtx.base import PyTree, Scalar, ScalarOrSchedule, Transform, checks
+from gradtx.base import Scalar, ScalarOrSchedule, Transform, checks
 from gradtx.base.dtypes import is_trainable
-from gradtx.base.numerics import abs_square, safe_sqrt
 from gradtx.combinators.chain import chain, optimizer
 from gradtx.combinators.masks import Partition
 from gradtx.engine import (
     Flow,
-    Leaf,
-    Moments,
     Pending,
     Scope,
     Stage,
@@ -25,28 +18,40 @@ from gradtx.engine import (
     declare_state,
     per_leaf,
 )
+from gradtx.engine.state import instances
+from gradtx.optimizers import step_sizes
 from gradtx.optimizers.adam import scale_by_adam
+from gradtx.optimizers.choice import LARGEST_BLOCK, Costs, Method, untraced_method
 from gradtx.optimizers.learning_rate import multiply, scale_by_learning_rate
 from gradtx.optimizers.matrix_rule import PerMatrix
 from gradtx.optimizers.muon import muon_momentum
-from gradtx.optimizers.newton_schulz import orthogonalise_times_norm, step_size
+from gradtx.optimizers.newton_schulz import orthogonalise_times_norm
 from gradtx.optimizers.shampoo import scale_by_shampoo
 from gradtx.optimizers.stale_momentum import momentum_of_share_norm
 from gradtx.optimizers.weight_decay import add_decayed_weights
+from gradtx.optimizers.whitened_muon import WhitenedMuonState, scale_by_whitened_muon
 from gradtx.tree import Axes, AxisSpec, Selection
-from gradtx.tree.matrices import Matrices
-
-type Method = Literal["shampoo", "muon", "adamw"]
+from gradtx.tree.axes import Role
+from gradtx.tree.axis_spec import traced_roles
+from gradtx.tree.matrices import Matrices, tokens_on_average
 
 _B2 = 0.95
 # Small, because the clipped gradient is.
 _EPS = 1e-12
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 1024
-_LEAST_EMBEDDING = 0.01
+_SMALLEST_BLOCK = 256
+_TABLES = {"embedding", "tied"}
+# The kinds of leaf that take each method's direction. The others take Adam's.
+_KINDS_OF = {
+    "whitened": ("matrix", "embedding", "head"),
+    "shampoo": ("matrix", "embedding"),
+    "muon": ("matrix",),
+    "adamw": (),
+}
 
 
 _UPGRADE = (
-    "If gradtx 0.2's large_batch_optimizer made this state: the recipe has changed, and the "
+    "If large_batch_optimizer made this state, it now chooses another method. Pass the old one as "
+    "method=, and give dp.init a batch if the run had one. For a state of gradtx 0.2, the "
     "changelog gives the chain that continues it."
 )
 
@@ -56,40 +61,31 @@ class LargeBatchState(NamedTuple):
     recipe_2: Any
 
 
-@declare_state("embedding_scale", first_rms="moment")
-class EmbeddingScaleState(NamedTuple):
-    first_rms: PyTree  # 0 until the first step
+class _Sizes(NamedTuple):
+    """The rules for a method's step sizes, each with its factor on the learning rate."""
+
+    matrix: tuple[Any, float]
+    head: tuple[Any, float] = step_sizes.over_inputs, 96
+    embedding: float = 30
 
 
-def _unset(leaves: Scope) -> EmbeddingScaleState:
-    return EmbeddingScaleState(
-        leaves.full(0, jnp.float32, real=True, without=lambda shape, axes: axes.own(len(shape)))
-    )
+_SIZES = {
+    "whitened": _Sizes((step_sizes.by_first_size, 14), (step_sizes.by_first_size, 14), 55),
+    "shampoo": _Sizes((step_sizes.spectral, 14)),
+    "muon": _Sizes((step_sizes.spectral, 5)),
+    "adamw": _Sizes((step_sizes.over_inputs, 64)),
+}
+_TRACED_ADAMW = _Sizes((step_sizes.over_root_of_inputs, 13), (step_sizes.over_root_of_inputs, 20))
 
 
-def _times_first_rms(g: jax.Array, leaf: Leaf, *, first_rms: jax.Array, factor: Scalar) -> Any:
-    own = leaf.axes.own(len(leaf.shape))
-    rms = jnp.maximum(safe_sqrt(leaf.mean(abs_square(leaf.param), own)), _LEAST_EMBEDDING)
-    first_rms = jnp.where(first_rms == 0, rms, first_rms)
-    return factor * first_rms * g, {"first_rms": first_rms}
+class _Choice(NamedTuple):
+    """What the recipe decides for a model."""
 
-
-def _by_token(g: jax.Array, leaf: Leaf, *, size: int) -> tuple[jax.Array, Moments]:
-    """Shampoo's direction, with a root mean square of at most 2 in each token's row."""
-    matrices = Matrices(leaf.shape, leaf.axes, size)
-    matrix, block = matrices.parts[0], (matrices.rows.length, matrices.columns[0].length)
-    return 2 * math.sqrt(block[1]) / step_size(matrix, block, None) * g, {}
-
-
-def _over_inputs(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
-    inputs, outputs = leaf.axes.sides(leaf.shape)
-    # As a head, a tied embedding sums over its columns.
-    return factor / (outputs if leaf.axes.kind == "tied" else inputs) * g, {}
-
-
-def _spectral(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Moments]:
-    inputs, outputs = leaf.axes.sides(leaf.shape)
-    return factor * math.sqrt(min(4 * outputs / inputs, 1)) * g, {}
+    method: Method
+    block_size: int
+    refresh_every: int = 1
+    is_traced: bool = False
+    decays_more: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,12 +93,13 @@ class ByRole(Stage):
     """The recipe after clipping, which it builds when it sees the leaves."""
 
     batch_size: int
+    total_steps: int
     tokens_per_example: int | None
     method: Method | None
     learning_rates: Mapping[Method, ScalarOrSchedule]
     factors: Mapping[str, Scalar]
     momentum: Scalar
-    weight_decay: ScalarOrSchedule
+    weight_decays: tuple[ScalarOrSchedule, ScalarOrSchedule]  # without BatchNorm, and with it
     excluded: Selection
     axes: AxisSpec
 
@@ -116,12 +113,20 @@ class ByRole(Stage):
     def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
         if not isinstance(state, LargeBatchState):
             raise ValueError(f"large_batch_optimizer: its init did not make this state. {_UPGRADE}")
-        pending = self._stage(scope).run(flow, scope, state.recipe_2)
+        stage = self._stage(scope, is_whitened=bool(instances(state, WhitenedMuonState)))
+        pending = stage.run(flow, scope, state.recipe_2)
         return lambda: LargeBatchState(pending())
 
     @checks.blaming("large_batch_optimizer")
-    def _stage(self, scope: Scope) -> Stage:
+    def _stage(self, scope: Scope, is_whitened: bool | None = None) -> Stage:
+        """`is_whitened` is what a state shows, if there is one."""
         tree, rest = scope.tree, scope.apart_from(scope.chosen(self.excluded).active)
+        traced = {i: traced_roles()[k] for i, k in enumerate(tree.keys) if k in traced_roles()}
+        checks.require(
+            traced or self.method or not is_whitened,
+            "this state is whitened Muon's, which needs the traced loss. Call "
+            "dp.init(params, batch=batch) on this data_parallel first. Shapes will do.",
+        )
         # The whole model counts, so that freezing a leaf does not change how the others move.
         model = self.axes.found(tree, [i for i, x in enumerate(tree.leaves) if is_trainable(x)])
         views = {i: model.get(i, own) for i, own in self.axes.matrices(tree, rest.active).items()}
@@ -129,59 +134,89 @@ class ByRole(Stage):
         self.axes.assume(tree, views, kinds=True)
         roles: dict[int, Any] = dict.fromkeys(scope.active, "vector")
         roles |= {i: "head" if axes.kind == "tied" else axes.kind for i, axes in views.items()}
-        widths: dict[Any, int] = {}
-        for index, axes in model.items():
-            short = min(axes.sides(tree.shapes[index]))
-            widths[axes.kind] = max(widths.get(axes.kind, 1), short)
-        width = widths.get("matrix") or max(widths.values(), default=1)
-        has_tokens = "embedding" in widths or "tied" in widths
-        tokens = self.batch_size * (self.tokens_per_example or (width if has_tokens else 1))
-        method = self.method or _affordable(tokens, width)
-        block_size = min(max(4 * width, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        choice = self._choice(tree.shapes, model, traced, is_whitened)
         spec = AxisSpec(reader=lambda tree, among: {i: views.get(i, Axes()) for i in among})
-        whitened = "shampoo" if method == "shampoo" else "adamw"
-        directions = {"matrix": method, "embedding": whitened, "head": "adamw", "vector": "adamw"}
+        directions = dict.fromkeys(self.factors, "adamw")
+        directions |= dict.fromkeys(_KINDS_OF[choice.method], choice.method)
         return as_stage(
             "the recipe",
             optimizer(
                 _partition(
-                    self._directions(block_size, spec), {i: directions[roles[i]] for i in roles}
+                    self._directions(choice, spec), {i: directions[roles[i]] for i in roles}
                 ),
-                _partition(self._sizes(method, block_size, spec), roles),
-                scale_by_learning_rate(self.learning_rates[method]),
+                _partition(self._sizes(choice, spec), roles),
+                scale_by_learning_rate(self.learning_rates[choice.method]),
             ),
         )
 
-    def _directions(self, block_size: int, spec: AxisSpec) -> dict[str, Transform]:
-        """All of them, used or not, so that the state's outline is the same for every model."""
-        beta = self.momentum
+    def _choice(
+        self,
+        shapes: Sequence[tuple[int, ...]],
+        model: Mapping[int, Axes],
+        traced: Mapping[int, Role],
+        is_whitened: bool | None,
+    ) -> _Choice:
+        widths: dict[Any, int] = {}
+        for index, axes in model.items():
+            widths[axes.kind] = max(widths.get(axes.kind, 1), min(axes.sides(shapes[index])))
+        width = widths.get("matrix") or max(widths.values(), default=1)
+        guess = self.tokens_per_example or (width if widths.keys() & _TABLES else 1)
+        method = self.method or untraced_method(self.batch_size * guess, width)
+        choice = _Choice(method, min(max(4 * width, _SMALLEST_BLOCK), LARGEST_BLOCK))
+        matrices = [Matrices(shapes[i], x, LARGEST_BLOCK) for i, x in model.items() if x.inputs]
+        if not matrices:
+            return choice
+        seen = self.tokens_per_example or tokens_on_average((shapes[i], traced[i]) for i in traced)
+        costs = Costs.of(matrices, self.batch_size * (seen or guess))
+        # A state that is not whitened stays with the method that it was made for.
+        if (
+            traced
+            and not self.method
+            and (costs.method() != "whitened" or is_whitened is not False)
+        ):
+            method = "whitened" if is_whitened else costs.method()
+        return _Choice(
+            method,
+            LARGEST_BLOCK if method == "whitened" else choice.block_size,
+            costs.refresh_every(self.total_steps),
+            is_traced=bool(traced),
+            decays_more=any(role.has_statistics for role in traced.values()),
+        )
+
+    def _directions(self, choice: _Choice, spec: AxisSpec) -> dict[str, Transform]:
+        """Also those that no leaf uses, so that the state's outline is the same for every model."""
+        beta, size = self.momentum, choice.block_size
+        adam = {"adamw": scale_by_adam(beta, _B2, _EPS, nesterov=True)}
+        if choice.method == "whitened":
+            every = choice.refresh_every
+            return {"whitened": scale_by_whitened_muon(beta, refresh_every=every, axes=spec)} | adam
         return {
-            "shampoo": scale_by_shampoo(
-                beta, beta, stronger=True, block_size=block_size, axes=spec
-            ),
+            "shampoo": scale_by_shampoo(beta, beta, stronger=True, block_size=size, axes=spec),
             "muon": chain(
                 muon_momentum(beta, None, True, rule=momentum_of_share_norm, axes=spec),
                 orthogonalise_times_norm(spec),
             ),
-            "adamw": scale_by_adam(beta, _B2, _EPS, nesterov=True),
-        }
+        } | adam
 
-    def _sizes(self, method: Method, block_size: int, spec: AxisSpec) -> dict[str, Transform]:
-        def scaled(role: str, rule: Any, factor: float, **more: Any) -> Transform:
+    def _sizes(self, choice: _Choice, spec: AxisSpec) -> dict[str, Transform]:
+        def scaled(role: str, rule: Any, factor: float) -> Transform:
+            keeps_rms = rule in (step_sizes.times_first_rms, step_sizes.by_first_size)
+            state: Any = {"init": step_sizes.unset, "needs_params": True} if keeps_rms else {}
             constants = {"factor": factor * self.factors[role]}
-            return per_leaf(rule, constants=constants, axes=spec, **more)
+            return per_leaf(rule, constants=constants, axes=spec, **state)
 
-        hidden = {"shampoo": (_spectral, 14), "muon": (_spectral, 5), "adamw": (_over_inputs, 64)}
-        decay = add_decayed_weights(self.weight_decay)
+        method = choice.method
+        sizes = _TRACED_ADAMW if method == "adamw" and choice.is_traced else _SIZES[method]
+        rows = step_sizes.unit_rms if method == "whitened" else step_sizes.by_token
+        is_by_matrix = "embedding" in _KINDS_OF[method]
+        decay = add_decayed_weights(self.weight_decays[choice.decays_more])
         return {
-            "matrix": chain(scaled("matrix", *hidden[method]), decay),
+            "matrix": chain(scaled("matrix", *sizes.matrix), decay),
             "embedding": chain(
-                per_leaf(
-                    _by_token, constants={"size": block_size}, mask=method == "shampoo", axes=spec
-                ),
-                scaled("embedding", _times_first_rms, 30, init=_unset, needs_params=True),
+                per_leaf(rows, constants={"size": choice.block_size}, mask=is_by_matrix, axes=spec),
+                scaled("embedding", step_sizes.times_first_rms, sizes.embedding),
             ),
-            "head": chain(scaled("head", _over_inputs, 96), decay),
+            "head": chain(scaled("head", *sizes.head), decay),
             "vector": scaled("vector", multiply, 1),
         }
 
@@ -189,10 +224,3 @@ class ByRole(Stage):
 def _partition(transforms: Mapping[str, Transform], labels: Mapping[int, str]) -> Transform:
     stages: Any = {label: as_stage(label, tx) for label, tx in transforms.items()}
     return as_transform(Partition(stages, lambda scope: labels))
-
-
-def _affordable(tokens: int, width: int) -> Method:
-    """The strongest method whose arithmetic stays below the gradient's, of 6 for each token."""
-    if tokens >= 128 * min(width, _LARGEST_BLOCK):
-        return "shampoo"
-    return "muon" if tokens >= 8 * width else "adamw"

@@ -10,6 +10,7 @@ from gradtx.base.numerics import divide_or
 from gradtx.base.roots import inverse_roots, times, unit_spectral_norm, within_one
 from gradtx.engine import Moments, declare_state
 from gradtx.optimizers.adam import scale_by_adam
+from gradtx.optimizers.factors import first_side, packed, unpacked
 from gradtx.optimizers.matrix_rule import Blocks, per_matrix
 from gradtx.optimizers.muon import matrix_optimizer, muon_momentum
 from gradtx.optimizers.newton_schulz import step_size
@@ -21,32 +22,16 @@ from gradtx.tree.matrices import Matrix
 
 @declare_state("shampoo", left="block", right="block")
 class ShampooState(NamedTuple):
-    """For each side of each block, the factor and its inverse root, as `_packed` stores them."""
+    """For each side of each block, the factor and its inverse root, as `packed` stores them."""
 
     left: PyTree
     right: PyTree
 
 
-def _packed(factor: jax.Array, root: jax.Array) -> jax.Array:
-    """Two symmetric n × n matrices in n + 1 rows: one's upper triangle, and the other's lower."""
-    return jnp.pad(jnp.triu(factor), [(0, 1), (0, 0)]) + jnp.pad(jnp.tril(root), [(1, 0), (0, 0)])
-
-
-def _unpacked(side: jax.Array) -> tuple[jax.Array, jax.Array]:
-    upper, lower = side[:-1], side[1:]
-    is_upper = ~jnp.tri(len(upper), dtype=bool)
-    return jnp.where(is_upper, upper, upper.conj().T), jnp.where(is_upper, lower.conj().T, lower)
-
-
-def _first_side(block: jax.Array, axis: int) -> jax.Array:
-    identity = jnp.eye(block.shape[axis], dtype=block.dtype)
-    return _packed(jnp.zeros_like(identity), identity)
-
-
 def _first_state(blocks: Blocks) -> ShampooState:
     return ShampooState(
-        blocks.each(lambda block: _first_side(block, 0)),
-        blocks.each(lambda block: _first_side(block, 1)),
+        blocks.each(lambda block: first_side(block, 0)),
+        blocks.each(lambda block: first_side(block, 1)),
     )
 
 
@@ -62,7 +47,7 @@ def _next_side(
     root, eighth = inverse_roots(
         factor + damping * jnp.eye(len(factor), dtype=factor.dtype), stronger
     )
-    return _packed(factor, root), root if eighth is None else times(root, eighth)
+    return packed(factor, root), root if eighth is None else times(root, eighth)
 
 
 def _direction(
@@ -78,7 +63,7 @@ def _direction(
     consistent_rms: Scalar | None,
 ) -> tuple[jax.Array, Moments]:
     share = step_share(*(jnp.abs(jax.lax.stop_gradient(x)).max() for x in (g, momentum)))
-    g, (rows, old_p), (columns, old_q) = within_one(g), _unpacked(left), _unpacked(right)
+    g, (rows, old_p), (columns, old_q) = within_one(g), unpacked(left), unpacked(right)
     left, p = _next_side(rows, times(g, old_q), b2, eps, stronger)
     right, q = _next_side(columns, times(old_p, g).conj().T, b2, eps, stronger)
     direction = unit_spectral_norm(times(times(p, within_one(momentum)), q))

@@ -75,15 +75,16 @@ def _layer_by_layer(function: BlockFunction, work: Work, mesh_axes: MeshAxes) ->
     part = dataclasses.replace(
         work, matrices=dataclasses.replace(work.matrices, shape=tuple(shape))
     )
-    result = dataclasses.replace(work, operands=work.operands[-1:])
     of_operand, of_state = _Turns(stack[place], shares, turns), _Turns(place, 1, turns)
     others = [each.array for each in work.operands[:-1]]
-    arrays, structure = jax.tree.flatten(result)
+    fixed = jax.tree.leaves(work.states) if work.is_fixed else []
+    arrays, structure = jax.tree.flatten(work.outline_of_result())
     kinds = [of_operand] + [of_state] * (len(arrays) - 1)
 
     def turn(number: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         parts = [of_operand.read(x, number) for x in others]
         parts += [kind.read(x, number) for kind, x in zip(kinds, arrays, strict=True)]
+        parts += [of_state.read(x, number) for x in fixed]
         own: Any = jax.tree.structure(part)
         new = jax.tree.leaves(exchange(function, [own.unflatten(parts)], mesh_axes))
         return [k.written(x, n, number) for k, x, n in zip(kinds, arrays, new, strict=True)]

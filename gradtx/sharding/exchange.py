@@ -43,12 +43,20 @@ class Sharded:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """One leaf's operands, which are shaped like it, and a state for each of its parts."""
+    """One leaf's operands, which are shaped like it, and a state for each of its parts.
+
+    A state that `is_fixed` is only read, and does not travel back.
+    """
 
     matrices: Matrices = dataclasses.field(metadata={"static": True})
     owners: Owners = dataclasses.field(metadata={"static": True})
     operands: list[Sharded]
     states: list[dict[str, Sharded]]
+    is_fixed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def outline_of_result(self) -> "Work":
+        states = [{} for _ in self.states] if self.is_fixed else self.states
+        return dataclasses.replace(self, operands=self.operands[-1:], states=states)
 
 
 class Route:
@@ -129,11 +137,11 @@ def exchange(function: BlockFunction, works: list[Work], mesh_axes: MeshAxes) ->
     returned = (
         operands[0][1](result),
         [
-            {name: back(strips[name]) for name, (_, back) in part.items()}
+            {name: part[name][1](x) for name, x in strips.items()}
             for part, strips in zip(states, new, strict=True)
         ],
     )
-    structure: Any = jax.tree.structure(dataclasses.replace(first, operands=first.operands[:1]))
+    structure: Any = jax.tree.structure(first.outline_of_result())
     arrays = jax.tree.leaves(returned)
     return [structure.unflatten(arrays[i :: len(works)]) for i in range(len(works))]
 
@@ -163,7 +171,7 @@ def _on_strips(
         flat = {name: jax.lax.collapse(x, 0, 3) for name, x in state.items()}
         result, new = _in_batches(functools.partial(function, matrix), own, flat)
         results.append(result)
-        new_states.append({name: new[name].reshape(x.shape) for name, x in state.items()})
+        new_states.append({name: x.reshape(state[name].shape) for name, x in new.items()})
     return _rearranged(blocks, operands[0])[1](results), new_states
 
 

@@ -1,7 +1,6 @@
 """Work on matrices and their state, on one device, in a mapped function or on a mesh."""
 
 import contextvars
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -22,6 +21,7 @@ from gradtx.tree import Axes, Keys
 from gradtx.tree.shards import (
     Split,
     as_varying,
+    gathered,
     mesh_axes_of,
     mesh_of,
     own_shard,
@@ -93,6 +93,13 @@ class Devices:
             return _broadcast(value, like, self._mesh, tuple(shape), split)
         return as_varying(own_shard(jnp.broadcast_to(value, shape), split), mesh_axes_of(split))
 
+    def spread(self, state: Sharded, shape: Sequence[int], index: int, like: Any) -> Sharded:
+        """A state that several of a leaf's blocks share, with a copy for each of them."""
+        whole, split = state.array, self.state_split(index, shape)
+        for axis, axes in enumerate(() if self._is_global else state.split):
+            whole = gathered(whole, axes, axis) if axes else whole
+        return Sharded(self.repeated(whole, shape, split, like), split)
+
     def map(self, function: BlockFunction, works: list[Work]) -> list[Work]:
         """Apply `function` to each block, on the block's owner."""
         if not works or self._mesh.empty:
@@ -113,7 +120,7 @@ def _broadcast(value: Any, like: Any, mesh: AbstractMesh, shape: Any, split: Spl
 def _on_mesh(
     function: BlockFunction, works: list[Work], mesh: AbstractMesh, is_global: bool
 ) -> list[Work]:
-    results = [dataclasses.replace(work, operands=work.operands[:1]) for work in works]
+    results = [work.outline_of_result() for work in works]
     run: Any = functools.partial(on_shards, mesh_axes=mesh.axis_names if is_global else ())
     if is_global:
         specs = jax.P(), _specs(works)

@@ -13,9 +13,10 @@ from gradtx.jaxprs.graph import Graph, Value
 from gradtx.jaxprs.searches import has_float16_gradient, has_remat
 from gradtx.train.loop import Sums
 from gradtx.train.objective import Results
-from gradtx.train.traced_axes import axes_in
+from gradtx.train.traced_axes import roles_in
 from gradtx.train.tracing import Traces
-from gradtx.tree import Axes, Keys
+from gradtx.tree import Keys
+from gradtx.tree.axes import Role
 
 
 @jax.tree_util.register_static
@@ -29,7 +30,7 @@ class Report:
         activations: The bytes of all arrays of the whole batch that the gradient passes through.
         has_remat: Whether any of the loss is under `jax.checkpoint`.
         accumulators: The bytes of the microbatches' summed gradient on one device.
-        read_axes: Given the parameters, it reads their axes from the loss's trace.
+        read_roles: Given the parameters, it reads their roles from the loss's trace.
     """
 
     passes: int = 1
@@ -37,7 +38,7 @@ class Report:
     activations: int = 0
     has_remat: bool = False
     accumulators: int = 0
-    read_axes: Callable[[PyTree], dict[Keys, Axes]] = dataclasses.field(
+    read_roles: Callable[[PyTree], dict[Keys, Role]] = dataclasses.field(
         default=lambda params: {}, compare=False
     )
 
@@ -68,7 +69,7 @@ def report_on(traces: Traces, graph: Graph, parts: int = 1) -> Report:
     return Report(
         activations=parts * sum(sizes),
         has_remat=has_remat(graph),
-        read_axes=functools.partial(axes_in, traces, graph),
+        read_roles=functools.partial(roles_in, traces, graph),
     )
 
 

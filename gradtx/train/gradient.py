@@ -132,7 +132,7 @@ def _accumulate(
     check_divides(objective.caller, size, objective.devices, objective.microbatches)
     by_device = objective.span_devices is False and objective.mesh is not None
     loop = Loop(objective, objective.axes if by_device else ())
-    is_averaged = objective.loss_per_microbatch or objective.span_devices is False
+    is_averaged = objective.is_averaged
     is_split = objective.microbatches > 1 and not is_averaged
     traces = Traces(objective, objective, inputs, batch, is_split=is_split)
     if objective.mapped_axes and not is_averaged:

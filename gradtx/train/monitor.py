@@ -20,8 +20,19 @@ class Monitor:
         self._limits_queue = limits_queue
         self._steps_until_check = 0
         self._queued: list[jax.Array] = []
+        # The count in the state that the last step returned, and its value if that is known.
+        self._latest: Any = None
+        self._number: int | None = None
+
+    def step_number(self, state: TrainState) -> int:
+        """`state.step`, which is read from the device only if another step's state is passed."""
+        if self._number is None:
+            self._number = int(state.step)
+        return self._number
 
     def before_step(self, state: TrainState) -> None:
+        if state.step is not self._latest:
+            self._number = None
         self._steps_until_check -= 1
         if self._steps_until_check > 0:
             return
@@ -43,8 +54,9 @@ class Monitor:
             0 if has_failed is None else (self._max_skips or in_a_row + 50) - in_a_row
         )
 
-    def after_step(self, has_failed: jax.Array) -> None:
-        self.has_failed = has_failed
+    def after_step(self, state: TrainState, has_failed: jax.Array) -> None:
+        self.has_failed, self._latest = has_failed, state.step
+        self._number = None if self._number is None else self._number + 1
         # Several CPU devices can deadlock in jax 0.10 once about 32 steps are queued.
         if self._limits_queue:
             self._queued.append(has_failed)

@@ -140,6 +140,11 @@ class Objective:
         return self.axes if self.mesh is None else ()
 
     @property
+    def is_averaged(self) -> bool:
+        """Whether the user asked for the mean of the microbatches' own losses."""
+        return self.loss_per_microbatch or self.span_devices is False
+
+    @property
     def is_fsdp(self) -> bool:
         return any(set(mesh_axes_of(split)) & set(self.axes) for split in self.splits)
 

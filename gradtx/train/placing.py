@@ -12,7 +12,9 @@ from jax.sharding import Mesh
 from gradtx.base import PyTree, Transform
 from gradtx.base.dtypes import is_trainable, widen_tree
 from gradtx.engine import Scope, as_stage
+from gradtx.engine.state import instances
 from gradtx.jaxprs.searches import mesh_axes_in
+from gradtx.optimizers.whitened_muon import WhitenedMuonState, collecting_whitened
 from gradtx.precision.storage import collecting_narrowed
 from gradtx.sharding.mesh import size_of
 from gradtx.sharding.placement import Placement, given_splits
@@ -23,11 +25,12 @@ from gradtx.train.parameters import refuse_donated
 from gradtx.train.state import TrainState, first_state
 from gradtx.train.step import Training
 from gradtx.tree import Axes, FlatTree, Keys
+from gradtx.tree.axes import Role
 from gradtx.tree.axis_spec import (
     collecting_assumptions,
     collecting_declarations,
     read_axes,
-    using_traced_axes,
+    using_traced_roles,
 )
 from gradtx.tree.shards import MeshAxes, Split, axes_named_by, mesh_axes_of
 
@@ -35,7 +38,7 @@ from gradtx.tree.shards import MeshAxes, Split, axes_named_by, mesh_axes_of
 _LARGE = 2**16
 
 
-type Traced = Mapping[Keys, Axes] | None
+type Traced = Mapping[Keys, Role] | None
 
 
 class Trainings:
@@ -75,7 +78,7 @@ class Trainings:
 
     def remember(self, shapes: TrainState, training: Training) -> None:
         """Have later states of this kind use the axes that their `init` read."""
-        self._axes[_outline(shapes)] = training.traced_axes
+        self._axes[_outline(shapes)] = training.traced_roles
 
     def of_shapes(
         self, shapes: TrainState, params: PyTree, axes: Traced, *, is_new: bool = True
@@ -83,13 +86,13 @@ class Trainings:
         """The step for a state of these shapes, whose parameters are placed like `params`."""
         known = self._known.setdefault(_outline(shapes), [])
         splits = given_splits(FlatTree(params), self.mesh)
-        for training in reversed([each for each in known if each.traced_axes == axes]):
+        for training in reversed([each for each in known if each.traced_roles == axes]):
             # Within a run, a leaf that has lost its placement gets it back.
             pairs = zip(splits.values(), training.objective.splits, strict=True)
             is_run = not is_new and all(not any(split) or split == own for split, own in pairs)
             if is_run or splits == training.placement.splits:
                 return training
-        with using_traced_axes(axes or {}):
+        with using_traced_roles(axes or {}):
             known.append(self._placed(shapes, splits, axes))
         return known[-1]
 
@@ -98,6 +101,7 @@ class Trainings:
             collecting_declarations() as declared,
             collecting_assumptions() as assumed,
             collecting_narrowed() as narrowed,
+            collecting_whitened() as whitened,
         ):
             jax.eval_shape(lambda params: self._tx.init(widen_tree(params)), shapes.params)
         tree = FlatTree(shapes.params)
@@ -125,8 +129,9 @@ class Trainings:
             objective=objective,
             placement=placement,
             shardings=shardings,
-            traced_axes=traced,
+            traced_roles=traced,
             assumed_axes=assumed if traced is None else {},
+            whitened=whitened if instances(shapes.opt_state, WhitenedMuonState) else {},
             tx=self._tx,
             **self._settings,
         )

@@ -1,6 +1,7 @@
 """What a step will cost each device, known before anything is allocated."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from gradtx.sharding.topology import host_of
 from gradtx.train.accumulated import Report
 from gradtx.train.advice import best_change
 from gradtx.train.frozen import unfrozen_scope
+from gradtx.train.refreshing import Refresh
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
 from gradtx.tree import FlatTree
@@ -41,7 +43,10 @@ class Plan:
         replicated: By path, the large arrays of the state that every device holds whole.
         gradient_flops: The arithmetic of the matrix products and convolutions in a step's
             gradient, with what is recomputed.
-        optimizer_flops: The same for the optimizer, with any padding and repeated work.
+        optimizer_flops: The same for the optimizer, with any padding and repeated work, and with
+            a step's share of whitened Muon's refresh.
+        optimizer_share: Those over the gradient's, with each product weighted by the time that an
+            H100's peak rate for its precision implies. It is no measured time.
         passes: How often each microbatch goes forward through the model, apart from remats. It is 2
             if the gradient needs a total of the whole batch first, as a contrastive loss's does.
         whole_batch: By the line that makes them, the large arrays that microbatches do not shrink.
@@ -61,6 +66,7 @@ class Plan:
     replicated: dict[str, int]
     gradient_flops: int
     optimizer_flops: int
+    optimizer_share: float
     passes: int
     whole_batch: dict[str, int]
     uncounted: tuple[str, ...]
@@ -97,6 +103,7 @@ class Plan:
             share = self.optimizer_flops / max(self.gradient_flops, 1)
             own = _text(self.optimizer_flops, "FLOP")
             lines.append(f"  optimizer's         {own}, or {share:.1%} of that")
+            lines.append(f"    by peak rates       {self.optimizer_share:.1%}")
         reason = ", since the gradient needs a total of the whole batch" if self.passes > 1 else ""
         lines.append(f"  forward passes      {self.passes}{reason}")
         lines += _listed("replicated         ", self.replicated)
@@ -149,14 +156,33 @@ def _traced(
     return program(differentiate), program(training.step), reports[0]
 
 
+def _a_step(count: Callable[[Any], int], programs: list[tuple[Any, float]]) -> int:
+    return sum(round(count(program) * runs) for program, runs in programs)
+
+
 def plan_of(training: Training, state: TrainState, batch: PyTree, *keywords: PyTree) -> Plan:
     """The plan for arguments of these shapes and shardings."""
     compiled, mesh = training.lower(state, batch, *keywords).compile(), training.placement.mesh
     gradient, step, report = _traced(training, state, batch, *keywords)
-    gradients = flops(gradient) * (1 if training.sam_radius is None else 2)
     arrays = {"/".join(keys): leaf for keys, leaf in FlatTree(state).arrays().items()}
     sizes = {path: bytes_on_device(leaf) for path, leaf in arrays.items()}
     held, peak, capacity = sum(sizes.values()), peak_bytes(compiled), capacity_of(mesh)
+    # The programs, each with how often a step runs it.
+    gradients = [(gradient, 1.0 if training.sam_radius is None else 2.0)]
+    programs, sent = [(step, 1.0)], [(compiled, 1.0)]
+    if training.whitened:
+        refresh = Refresh(training)
+        traced = refresh.jitted.trace(leaves := jax.tree.leaves(state), batch, keywords[0])
+        programs.append((traced.jaxpr, 1 / refresh.every))
+        sent.append((own := traced.lower().compile(), 1 / refresh.every))
+        # The old covariances outlive the step, and the refresh is not given what it does not read.
+        sizes_after: Any = own.memory_analysis()
+        old = bytes_on_device([leaves[place] for place in refresh.places])
+        peak = max(peak + old, held + old + sizes_after.temp_size_in_bytes)
+    hosts, weighted = (
+        list(map(host_of, mesh.devices.flat)),
+        functools.partial(flops, is_weighted=True),
+    )
     whole = [path for path, leaf in arrays.items() if leaf.sharding.is_fully_replicated]
     shares = {line: size // mesh.size for line, size in report.whole_arrays}
     advice = None
@@ -173,14 +199,15 @@ def plan_of(training: Training, state: TrainState, batch: PyTree, *keywords: PyT
         held=held,
         accumulators=report.accumulators,
         peak=peak,
-        sent=bytes_sent(compiled),
-        sent_between_hosts=bytes_between_hosts(compiled, list(map(host_of, mesh.devices.flat))),
+        sent=_a_step(bytes_sent, sent),
+        sent_between_hosts=_a_step(lambda each: bytes_between_hosts(each, hosts), sent),
         capacity=capacity,
         replicated={
             path: sizes[path] for path in whole if mesh.size > 1 and sizes[path] >= _LARGE * held
         },
-        gradient_flops=gradients // mesh.size,
-        optimizer_flops=(flops(step) - gradients) // mesh.size,
+        gradient_flops=_a_step(flops, gradients) // mesh.size,
+        optimizer_flops=(_a_step(flops, programs) - _a_step(flops, gradients)) // mesh.size,
+        optimizer_share=_a_step(weighted, programs) / max(_a_step(weighted, gradients), 1) - 1,
         passes=report.passes,
         whole_batch={line: size for line, size in shares.items() if size >= _LARGE * peak},
         uncounted=kernels_in(gradient),

@@ -17,6 +17,7 @@ from gradtx.combinators.example_count import count_skipped
 from gradtx.engine import Flow, Scope, as_stage
 from gradtx.engine.flow import Gate
 from gradtx.optimizers.metrics import metrics as optimizer_metrics
+from gradtx.optimizers.whitened_muon import Whitened
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import read_masters, write_masters
 from gradtx.sharding.matrices import knowing_splits
@@ -28,7 +29,8 @@ from gradtx.train.state import TrainState
 from gradtx.train.traced_axes import refuse_misreading
 from gradtx.train.trained import gradient_tree, trained_leaves, with_trained_leaves
 from gradtx.tree import Axes, Keys
-from gradtx.tree.axis_spec import using_traced_axes
+from gradtx.tree.axes import Role
+from gradtx.tree.axis_spec import using_traced_roles
 from gradtx.tree.norms import norm_of_leaves
 from gradtx.tree.shards import spec_of, with_auto_axes
 from gradtx.tree.updates import apply_updates
@@ -44,15 +46,17 @@ class Training:
         objective: The loss, which knows how the parameters and their gradients are split.
         placement: How the optimizer's work is split.
         shardings: A sharding for each array of the state.
-        traced_axes: The axes that `init` read from the loss, or None if it had no batch.
+        traced_roles: The roles that `init` read from the loss, or None if it had no batch.
         assumed_axes: Without those, what the optimizer took the leaves for.
+        whitened: The leaves whose covariances the optimizer needs.
     """
 
     objective: Objective
     placement: Placement
     shardings: TrainState
-    traced_axes: Mapping[Keys, Axes] | None
+    traced_roles: Mapping[Keys, Role] | None
     assumed_axes: Mapping[Keys, Axes]
+    whitened: Mapping[Keys, Whitened]
     tx: Transform
     skip_nonfinite: bool
     spike_factor: Scalar | None
@@ -89,7 +93,7 @@ class Training:
         splits = {(k, x.shape): placement.split(k) for k, x in placement.params.arrays().items()}
 
         def run(*args: Any) -> Any:
-            with knowing_splits(splits), using_traced_axes(self.traced_axes or {}):
+            with knowing_splits(splits), using_traced_roles(self.traced_roles or {}):
                 return function(*args)
 
         specs = jax.tree.map(lambda each: getattr(each, "spec", each), out_shardings)
@@ -116,7 +120,9 @@ class Training:
         scope = unfrozen_scope(self.tx, state.params, state.opt_state, tx_args)
         found, norm = self.gradient(state, scope, batch, loss_args)
         if self.assumed_axes:
-            refuse_misreading(state.params, self.assumed_axes, found.report.read_axes(state.params))
+            refuse_misreading(
+                state.params, self.assumed_axes, found.report.read_roles(state.params)
+            )
         metrics = {f"loss/{name}": term for name, term in found.terms.items() if name}
         metrics["loss"] = total(found.terms)
         keywords = {"value": metrics["loss"], "weight": found.weight}
@@ -154,20 +160,16 @@ class Training:
         objective = dataclasses.replace(
             self.objective, frozen=frozen_leaves(scope), seed=state.step
         )
-        inputs = Inputs(
-            params=state.params,
-            model_state=fold_keys(state.model_state, state.step),
-            key=None if state.key is None else jax.random.fold_in(state.key, state.step),
-            loss_args=loss_args,
-        )
-        # Scaling finds its level by overflowing, so it is safe only where that is skipped.
-        scale = state.loss_scale.scale if self.skip_nonfinite else None
-        found = gradient(objective, inputs, batch, scale)
+        found = gradient(objective, inputs_of(state, loss_args), batch, self.loss_scale(state))
         # For a complex leaf, the direction of steepest ascent is the conjugate of JAX's gradient.
         grads = self._in_shards([grad.conj() for grad in found.grads])
         counted = [grad for index, grad in enumerate(grads) if index not in objective.frozen]
         norm = norm_of_leaves(counted, [()] * len(counted), may_overflow=True)
         return found._replace(grads=grads), norm
+
+    def loss_scale(self, state: TrainState) -> jax.Array | None:
+        """Scaling finds its level by overflowing, so it is safe only where that is skipped."""
+        return state.loss_scale.scale if self.skip_nonfinite else None
 
     def _updated(
         self,
@@ -226,6 +228,16 @@ class Training:
         return with_trained_leaves(
             params, jax.lax.with_sharding_constraint(trained_leaves(params), specs)
         )
+
+
+def inputs_of(state: TrainState, loss_args: Keywords) -> Inputs:
+    """What the loss gets on this step."""
+    return Inputs(
+        params=state.params,
+        model_state=fold_keys(state.model_state, state.step),
+        key=None if state.key is None else jax.random.fold_in(state.key, state.step),
+        loss_args=loss_args,
+    )
 
 
 def _is_sound(old: TrainState, new: TrainState, probe: list[int]) -> jax.Array:

@@ -7,35 +7,48 @@ from typing import Any
 import jax
 
 from gradtx.base import PyTree
-from gradtx.jaxprs.graph import Graph
+from gradtx.base.dtypes import is_trainable
+from gradtx.jaxprs.graph import Graph, ancestors
 from gradtx.jaxprs.uses import roles_of
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.tracing import Traces
 from gradtx.tree import Axes, FlatTree, Keys
-from gradtx.tree.shards import with_auto_axes
+from gradtx.tree.axes import Role
+from gradtx.tree.shards import MeshAxes, with_auto_axes
 
 _TABLES = ("embedding", "tied")
 
 
-def axes_in(traces: Traces, graph: Graph, params: PyTree) -> dict[Keys, Axes]:
-    """The axes of each leaf whose use can be read from one of the loss's graphs."""
-    paths, count = list(FlatTree(params).arrays()), len(graph.inputs)
-    batch = range(count - len(traces.batch_inputs(graph)), count)
-    roles = roles_of(graph.program, traces.trained, batch)
-    return {paths[index]: role.axes for index, role in roles.items()}
+def roles_in(traces: Traces, graph: Graph, params: PyTree) -> dict[Keys, Role]:
+    """The role of each leaf whose use one of the loss's graphs shows, for one example."""
+    paths, count, batch = (
+        list(FlatTree(params).arrays()),
+        len(graph.inputs),
+        traces.batch_inputs(graph),
+    )
+    roles = roles_of(graph.program, traces.trained, range(count - len(batch), count))
+    state = jax.tree.leaves(traces.structure.unflatten(graph.outputs).model_state)
+    measured = ancestors(value for value in state if is_trainable(value.aval))
+    return {
+        paths[i]: Role(role.axes, role.tokens / batch[0].shape[0], graph.inputs[i] in measured)
+        for i, role in roles.items()
+    }
 
 
-def traced_axes(objective: Objective, inputs: Inputs, batch: PyTree, size: int) -> dict[Keys, Axes]:
-    """The same from shapes, with a batch of `size` examples in all."""
-    found: dict[Keys, Axes] = {}
-    # The loss is traced at the size that the step will give it.
-    by_device = objective.axes if objective.span_devices is False else ()
-    if by_device or objective.loss_per_microbatch:
-        size //= objective.microbatches * (objective.devices if by_device else 1)
+def traced_part(objective: Objective, size: int) -> tuple[int, MeshAxes]:
+    """The examples that the loss gets of a batch of `size`, and the axes that it is mapped over."""
+    if objective.span_devices is False:
+        return size // objective.microbatches // objective.devices, objective.axes
+    return size // objective.microbatches if objective.loss_per_microbatch else size, ()
+
+
+def read_roles(objective: Objective, inputs: Inputs, batch: PyTree, size: int) -> dict[Keys, Role]:
+    """`roles_in` from shapes, with a batch of `size` examples in all."""
+    found: dict[Keys, Role] = {}
 
     def read(inputs: Inputs, batch: PyTree) -> tuple[()]:
         traces = Traces(objective, objective, inputs, batch)
-        found.update(axes_in(traces, traces.at(size, by_device), inputs.params))
+        found.update(roles_in(traces, traces.at(*traced_part(objective, size)), inputs.params))
         return ()
 
     assert objective.mesh
@@ -44,12 +57,12 @@ def traced_axes(objective: Objective, inputs: Inputs, batch: PyTree, size: int) 
 
 
 def refuse_misreading(
-    params: PyTree, assumed: Mapping[Keys, Axes], traced: Mapping[Keys, Axes]
+    params: PyTree, assumed: Mapping[Keys, Axes], traced: Mapping[Keys, Role]
 ) -> None:
     """Refuse an embedding, a tie or an orientation that the optimizer took for something else."""
     tree = FlatTree(params)
     for keys in filter(traced.__contains__, assumed):
-        guess, fact, shape = assumed[keys], traced[keys], tree.get(keys).shape
+        guess, fact, shape = assumed[keys], traced[keys].axes, tree.get(keys).shape
         if fact.kind == "vector":
             continue
         # A last layer may step as a hidden matrix, and any hidden matrix as a head.

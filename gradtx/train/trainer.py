@@ -30,11 +30,12 @@ from gradtx.train.monitor import Monitor
 from gradtx.train.objective import Inputs
 from gradtx.train.placing import Trainings, refuse_idle_axes
 from gradtx.train.plan import Plan, plan_of
+from gradtx.train.refreshing import Refresh
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
-from gradtx.train.traced_axes import traced_axes
+from gradtx.train.traced_axes import read_roles
 from gradtx.tree import FlatTree
-from gradtx.tree.axis_spec import using_traced_axes
+from gradtx.tree.axis_spec import using_traced_roles
 from gradtx.tree.shards import with_auto_axes
 
 Keywords = Mapping[str, Any] | None
@@ -53,6 +54,7 @@ class DataParallel:
         self._monitor = Monitor(max_skips, on_cpus)
         self._feeder = Feeder("data_parallel", self.mesh, self._objective.axes)
         self._fitted: dict[Hashable, Training] = {}
+        self._refresh = functools.cache(Refresh)
         # The arrays of the state that the last step returned, which need no second look.
         self._latest: tuple[Training | None, list[Any]] = None, []
         # Only a few, since a function that is written inline is a new one on every call.
@@ -126,8 +128,8 @@ class DataParallel:
             keywords = jax.tree.map(shape_of, dict(loss_args or {}))
             inputs = Inputs(*described)._replace(loss_args=keywords)
             size = self._feeder.global_size(batch, objective.microbatches)
-            axes = traced_axes(objective, inputs, jax.tree.map(shape_of, batch), size)
-        with using_traced_axes(axes or {}):
+            axes = read_roles(objective, inputs, jax.tree.map(shape_of, batch), size)
+        with using_traced_roles(axes or {}):
             # A new function each time, since JAX would reuse a trace that had other axes.
             shapes = jax.eval_shape(lambda *x: self._trainings.first_state(*x), *described)
         refuse_loss_scaling(shapes.opt_state)
@@ -180,17 +182,22 @@ class DataParallel:
                 training = self._trainings.of_state(state)
                 leaves = donatable(leaves, jax.tree.leaves(training.shardings))
             keywords = checked_keywords(loss_args, tx_args, self.mesh, leaves)
-            jitted = self._for_arguments(training, state, batch, *keywords).jitted
+            chosen = self._for_arguments(training, state, batch, *keywords)
+            if not is_traced:
+                self._monitor.before_step(state)
+            if chosen.whitened:
+                number = None if is_traced else self._monitor.step_number(state)
+                leaves = self._refresh(chosen).before_step(number, leaves, batch, keywords[0])
             if is_traced:
-                leaves, metrics, _ = jitted(leaves, batch, *keywords, np.False_)
+                leaves, metrics, _ = chosen.jitted(leaves, batch, *keywords, np.False_)
                 return jax.tree.unflatten(structure, leaves), metrics
-            self._monitor.before_step(state)
             if (has_failed := self._monitor.has_failed) is None:
                 has_failed = put(np.False_, training.placement.replicated)
-            leaves, metrics, has_failed = jitted(leaves, batch, *keywords, has_failed)
-        self._monitor.after_step(has_failed)
+            leaves, metrics, has_failed = chosen.jitted(leaves, batch, *keywords, has_failed)
+        state = jax.tree.unflatten(structure, leaves)
+        self._monitor.after_step(state, has_failed)
         self._latest = training, list(map(weakref.ref, leaves))
-        return jax.tree.unflatten(structure, leaves), metrics
+        return state, metrics
 
     def lower(
         self,

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -106,3 +106,16 @@ class Axes:
             if not (groups["inputs"] and groups["outputs"]):
                 return None
         return dataclasses.replace(self, **groups)
+
+
+class Role(NamedTuple):
+    """What a traced loss shows about a leaf.
+
+    Attributes:
+        tokens: How many pass through its matrix, for a batch or for one example.
+        has_statistics: Whether the model state keeps statistics of its results, as with BatchNorm.
+    """
+
+    axes: Axes
+    tokens: float
+    has_statistics: bool = False

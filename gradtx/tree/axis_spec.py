@@ -7,7 +7,7 @@ from typing import Any
 
 from gradtx.base import checks
 from gradtx.base.context import setting
-from gradtx.tree.axes import Axes
+from gradtx.tree.axes import Axes, Role
 from gradtx.tree.layouts import read_layouts
 from gradtx.tree.paths import FlatTree, Keys
 from gradtx.tree.patterns import Choice, counts_by_leaf, matching
@@ -28,7 +28,7 @@ _collected: contextvars.ContextVar[dict[Keys, Axes] | None] = contextvars.Contex
 
 
 _assumed: contextvars.ContextVar[dict[Keys, Axes]] = contextvars.ContextVar("assumed axes")
-_traced: contextvars.ContextVar[Mapping[Keys, Axes]] = contextvars.ContextVar("traced axes")
+_traced: contextvars.ContextVar[Mapping[Keys, Role]] = contextvars.ContextVar("traced roles")
 
 
 def collecting_declarations() -> AbstractContextManager[Any]:
@@ -36,14 +36,18 @@ def collecting_declarations() -> AbstractContextManager[Any]:
     return setting(_collected, {})
 
 
-def using_traced_axes(axes: Mapping[Keys, Axes]) -> AbstractContextManager[Any]:
-    """Tell the transforms that run in here how the loss uses each leaf."""
-    return setting(_traced, axes)
+def using_traced_roles(roles: Mapping[Keys, Role]) -> AbstractContextManager[Any]:
+    """Tell the transforms that run in here how the loss uses each leaf, for one example."""
+    return setting(_traced, roles)
+
+
+def traced_roles() -> Mapping[Keys, Role]:
+    return _traced.get({})
 
 
 def read_axes(tree: FlatTree, said: Mapping[int, Axes]) -> dict[int, Axes]:
     """What the user said of each leaf, completed by the trace, or else by what is certain."""
-    known = _traced.get({})
+    known = {keys: role.axes for keys, role in traced_roles().items()}
     traced = {i: _completed(said[i], known[tree.keys[i]]) for i in said if tree.keys[i] in known}
     said = {**said, **traced}
     vectors = {index: axes for index, axes in traced.items() if axes.kind == "vector"}

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.tree.axes import Axes
+from gradtx.tree.axes import Axes, Role
 
 # A block's side is a multiple of this, which matrix units like and most meshes divide.
 _TILE = 128
@@ -82,3 +83,15 @@ class Matrices:
         """For each part, the shape of an array with one element for each block."""
         stack = [self.shape[axis] for axis in self.axes.stack]
         return [(*stack, self.rows.blocks, side.blocks) for side in self.columns]
+
+
+def tokens_on_average(leaves: Iterable[tuple[Sequence[int], Role]]) -> float:
+    """How many tokens are multiplied by an element of the matrices among these leaves."""
+    kinds = ("matrix", "head", "tied")
+    sizes = [(math.prod(shape), role.tokens) for shape, role in leaves if role.axes.kind in kinds]
+    return sum(size * tokens for size, tokens in sizes) / max(sum(size for size, _ in sizes), 1)
+
+
+def sample_tokens(leaves: Iterable[Matrices]) -> int:
+    """How many tokens measure the covariance of the longest side of a block well enough."""
+    return 8 * max(side.length for each in leaves for side in (each.rows, *each.columns))
