@@ -44,6 +44,7 @@ OPTIMIZERS = {
     "shampoo": gradtx.shampoo(RATE, eps=0.1, axes={"kernel": gradtx.Axes(parts=2)}),
     "large_batch_optimizer": changelog_names()["recipe_0_2"](1024, 10),
     "recipe_2": gradtx.large_batch_optimizer(1024, 10),
+    "whitened_muon": gradtx.large_batch_optimizer(1024, 10, method="whitened"),
     "adascale": with_keywords(gradtx.adascale(RATE, 16, 0.9), noise=NOISE),
     "counting": with_keywords(
         gradtx.chain(gradtx.track_noise(), gradtx.count_examples(lambda n: gradtx.sgd(RATE(n)))),
@@ -91,7 +92,11 @@ def stepped(tx, params, state, steps):
 
 
 def own_run(tx, steps):
-    return stepped(tx, first_params(), tx.init(first_params()), steps)
+    params = first_params()
+    state = tx.init(params)
+    if steps and tx is OPTIMIZERS["whitened_muon"]:
+        state = gradtx.refresh_whitening(tx, state, params, loss_fn, ROWS)
+    return stepped(tx, params, state, steps)
 
 
 def trainer():

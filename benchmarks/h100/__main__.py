@@ -3,7 +3,7 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks.h100 import accumulation, fsdp, hybrid, matrices, memory, optimizers
+from benchmarks.h100 import accumulation, fsdp, hybrid, matrices, memory, optimizers, recipe
 from benchmarks.pages import DOCS, write_section
 
 VERSIONS = f"\nCompiled with jax {version('jax')} and optax {version('optax')}.\n"
@@ -13,6 +13,7 @@ SECTIONS = {
     "accumulation": ("h100.md", accumulation.report),
     "hybrid": ("h100.md", hybrid.report),
     "matrices": ("h100.md", matrices.report),
+    "recipe": ("h100.md", recipe.report),
     "held": ("memory.md", memory.held),
     "peaks": ("memory.md", memory.peaks),
     "one node": ("memory.md", memory.one_node),

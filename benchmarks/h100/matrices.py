@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
-
 import gradtx
 from benchmarks import decoder
 from benchmarks.h100 import fsdp
@@ -18,7 +16,7 @@ CASES = {
 METHODS = {
     "Muon": lambda stacked: _clipped(gradtx.muon(1e-3, weight_decay=0.1, stacked=stacked)),
     "Shampoo": lambda stacked: _clipped(gradtx.shampoo(1e-3, weight_decay=0.1, stacked=stacked)),
-    "Recipe": lambda stacked: gradtx.large_batch_optimizer(2048, 10_000, stacked=stacked),
+    "Recipe": lambda stacked: gradtx.large_batch_optimizer(2048, 10_000),
 }
 
 
@@ -40,7 +38,10 @@ def cost(name: str, method: str) -> Cost:
     batch = fsdp.batch_of(case)
     plan, gradients = dp.plan(shapes, batch), TOKENS_A_STEP / (case.devices * decoder.TOKENS)
     share = plan.optimizer_flops / (gradients * plan.gradient_flops)
-    return Cost(fsdp.cost_of(dp.lower(jax.eval_shape(dp.init, shapes), batch), case), share)
+    return Cost(
+        fsdp.cost_of(dp.lower(dp.init(shapes, batch=batch), batch), case)._replace(peak=plan.peak),
+        share,
+    )
 
 
 def report() -> str:

@@ -22,11 +22,19 @@ from examples import fine_tune, gpt2
 SEEDS, FINE_TUNE_STEPS = 3, 100
 FORMATS = {"float32": jnp.float32, "8 bits": jnp.bfloat16}
 _ADAMW = methods.rival(functools.partial(methods.adamw, library=gradtx), gradtx)
+
+
+def _recipe(trainer: Trainer) -> Any:
+    """With the methods that the recorded runs have."""
+    is_small = trainer.batch_size == trainer.workload.base_batch
+    return methods.recipe(trainer, method="muon" if is_small else "shampoo")
+
+
 # Each optimizer, and the row of the study whose best settings it takes.
 OPTIMIZERS = {
     "AdamW": (_ADAMW, "Optax AdamW"),
     "LAMB": (methods.METHODS["LAMB"].build, "LAMB"),
-    "Recipe": (methods.recipe, "Recipe"),
+    "Recipe": (_recipe, "Recipe"),
 }
 
 

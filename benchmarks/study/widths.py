@@ -18,6 +18,7 @@ from benchmarks.timing import table
 
 TRAINED, PROBED = (64, 256, 1024), (64, 256, 1024, 4096)
 BATCH, STEPS, PROBE_STEPS = 128, 32, 3
+PROBED_RUN = {"method": "whitened", "warmup_steps": 0}
 FACTORS = (0.5, 1.0, 2.0)
 LAYERS = {
     "Embedding": ("Embed_0",),
@@ -40,25 +41,19 @@ def _loss(trainer: Trainer, factor: float) -> Record:
 
 
 def _at_factor(trainer: Trainer, factor: jax.Array) -> object:
-    return recipe(trainer, learning_rate=factor * min(0.18 / STEPS**0.5, 0.002 * BATCH**0.5))
+    return recipe(
+        trainer,
+        method="whitened",
+        learning_rate=factor * min(0.18 / STEPS**0.5, 0.002 * BATCH**0.5),
+    )
 
 
 def _changes(width: int) -> dict[str, float]:
     """What each layer's own steps do to its outputs, relative to their first size."""
-    trainer = _trainer(width, None)
+    trainer = _trainer(width, lambda _: gradtx.large_batch_optimizer(BATCH, 1000, **PROBED_RUN))
     workload, data = trainer.workload, trainer.splits["training"]
-    tx = gradtx.large_batch_optimizer(BATCH, 1000, warmup_steps=0)
     first, _ = workload.first_variables(data["inputs"], 0)
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params: dict, state: object, examples: jax.Array) -> tuple:
-        grads = jax.grad(workload.loss)(params, jax.tree.map(lambda x: x[examples], data))
-        updates, state = tx.update(grads, state, params)
-        return gradtx.apply_updates(params, updates), state
-
-    params, state = jax.tree.map(jnp.copy, first), tx.init(first)
-    for examples in trainer.order(0, PROBE_STEPS):
-        params, state = step(params, state, examples)
+    params = trainer.advance({}, trainer.start({}, 0), trainer.order(0, PROBE_STEPS))[0].params
 
     def output(params: dict, path: tuple[str, ...]) -> jax.Array:
         _, found = workload.model.apply(

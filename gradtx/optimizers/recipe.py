@@ -58,25 +58,32 @@ def large_batch_optimizer(
     | `learning_rate` `η` | `min(0.18/√T, 0.002·√B)` at the peak |
     | `momentum` | `min(1 − 1.6/√T, 0.95)` |
     | `weight_decay` | `min(2.5/T, 0.02)` over the default `η` |
-    | `warmup_steps` | A straight rise: `T/50` for Shampoo, `T/10` for Muon and `T/5` for AdamW |
+    | `warmup_steps` | A straight rise over 3%, 2%, 10% or 20% of the run, by the method |
     | `decay_steps` | All the rest, a straight fall that reaches 0 at step `T` |
-    | `method` | Shampoo from `128·min(d, 1024)` tokens a step, Muon from `8d`, and else AdamW |
 
-    Under a root, `T` counts as at least 25. The width `d` is the longest short side of a hidden
-    matrix. Each kind of leaf that `find_axes` shows takes its own step:
+    Under a root, `T` counts as at least 25. Each kind of leaf that `find_axes` shows takes its own
+    step. Matrices and the head decay. Vectors take Adam's direction, times `η`.
 
-    | Kind | Direction | Step | Decays |
+    | `method` | `"matrix"` | `"head"` | `"embedding"` |
     |---|---|---|---|
-    | `"matrix"` | Shampoo's | `14η·√min(1, 4·outputs/inputs)` | Yes |
-    | | Or Muon's | `5η`, times the same root | Yes |
-    | | Or Adam's | `64η/inputs` | Yes |
-    | `"embedding"` | Adam's | `30η·max(first RMS, 0.01)` | No |
-    | | Or Shampoo's, if the matrices take it | Twice that at most, in each row | No |
-    | `"head"` | Adam's | `96η/inputs` | Yes |
-    | `"vector"` | Adam's | `η` | No |
+    | `"whitened"` | Its own, `14ηsw` | The same, `20ηsw` | Its own at RMS 1, `55ηr` |
+    | `"shampoo"` | Shampoo's, `14ηs` | Adam's, `96η/inputs` | Its own at RMS ≤ 2, `30ηr` |
+    | `"muon"` | Muon's, `5ηs` | Adam's, `96η/inputs` | Adam's, `30ηr` |
+    | `"adamw"` | Adam's, `64η/inputs` | Adam's, `96η/inputs` | Adam's, `30ηr` |
 
-    Shampoo is `stronger`, with blocks of `4d`, but from 256 to 1,024. A `"tied"` embedding steps as
-    a head.
+    Here `s = √min(1, 4·outputs/inputs)`, `r` is the leaf's first RMS but at least 0.01, and
+    `w = (r·√inputs)^¼`, from 0.5 to 1. A `"tied"` embedding steps as a head. The width `d` is the
+    longest short side of a hidden matrix. Shampoo is `stronger`, with blocks of `4d`, from 256 to
+    1,024. With no traced loss, the default is Shampoo from `128·min(d, 1024)` tokens a step, Muon
+    from `8d`, and else AdamW.
+
+    After `dp.init(params, batch=batch)`, the recipe has the traced loss, and three things change:
+
+    - The default is whitened Muon if its products take no longer than the gradient's, by an H100's
+      peak rates, and else AdamW. Products of under 0.1 ms may take 8 times as long. Muon stands in
+      below 512 tokens a step. A refresh adds at most 3% to the gradient, but there are 16 or more.
+    - AdamW's steps are `13η/√inputs`, and `20η/√inputs` for the head.
+    - If the model state keeps statistics, as with BatchNorm, the decay is `min(6/T, 0.1)`.
 
     Args:
         batch_size: `B`: the examples, such as images or sequences, of one step over all devices.
@@ -84,7 +91,8 @@ def large_batch_optimizer(
         method: What moves the hidden matrices. The state depends on it, so name it if you may
             resume with another batch size.
         tokens_per_example: How often an example passes each matrix, as its tokens or patches do.
-            By default it is `d` in a model with an embedding, and 1 in others.
+            By default the traced loss shows it. With none, it is `d` if there is an embedding,
+            and else 1.
         learning_rate: The peak, or a whole schedule in place of the rise and fall.
         learning_rate_factors: Factors for the steps of some kinds, as in `{"head": 0.5}`.
         momentum: Every `β₁`, which is Nesterov's, and Shampoo's `β₂`. Adam's `β₂` is 0.95.
@@ -95,7 +103,7 @@ def large_batch_optimizer(
             scale, so the low default only gives every gradient the same say in the momentum.
         exclude: Matrices to treat like vectors.
         stacked: The leaves whose leading axis counts layers or experts.
-        axes: `Axes` by glob, for what `find_axes` cannot tell, or gets wrong.
+        axes: `Axes` by glob. In a loop of your own, pass `find_axes(params, loss_fn, batch)`.
 
     Examples:
         >>> tx = gradtx.large_batch_optimizer(batch_size=8192, total_steps=400, warmup_steps=0)

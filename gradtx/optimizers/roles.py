@@ -70,7 +70,7 @@ class _Sizes(NamedTuple):
 
 
 _SIZES = {
-    "whitened": _Sizes((step_sizes.by_first_size, 14), (step_sizes.by_first_size, 14), 55),
+    "whitened": _Sizes((step_sizes.by_first_size, 14), (step_sizes.by_first_size, 20), 55),
     "shampoo": _Sizes((step_sizes.spectral, 14)),
     "muon": _Sizes((step_sizes.spectral, 5)),
     "adamw": _Sizes((step_sizes.over_inputs, 64)),

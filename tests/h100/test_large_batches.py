@@ -7,7 +7,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 import gradtx
-from benchmarks.h100 import fsdp, hybrid, memory
+from benchmarks.h100 import fsdp, hybrid, memory, recipe
+from gradtx.engine.state import instances
 from gradtx.sharding.programs import collectives, operations, peak_bytes
 from tests.trees import lenient
 
@@ -91,3 +92,14 @@ def test_a_plan_says_that_it_cannot_count_cudnns_attention():
     with lenient():
         plan = dp.plan(shapes, jax.ShapeDtypeStruct((8, 2049), jnp.int32))
     assert "without the kernels dot_product_attention" in str(plan)
+
+
+def test_the_recipes_default_is_cheap_by_peak_rates_and_has_no_conditional():
+    with lenient():
+        dp, shapes, batch = recipe.trainer(2**17)
+        plan, state = dp.plan(shapes, batch), dp.init(shapes, batch=batch)
+        text = dp.lower(state, batch).compile().as_text()
+    assert instances(state.opt_state, gradtx.states.WhitenedMuonState)
+    assert plan.optimizer_share <= 0.2
+    assert plan.peak <= 22e9
+    assert all(each.kind != "conditional" for each in operations(text))
