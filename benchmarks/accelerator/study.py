@@ -82,7 +82,9 @@ class Study:
         """The validation loss and the seconds of training, without compiling, at each point."""
         if method not in self._trainers:
             mesh = jax.sharding.Mesh(jax.local_devices()[:1], "data")
-            dp = gradtx.data_parallel(self.loss_fn, self._optimizer(method), mesh, max_skips=None)
+            dp = gradtx.data_parallel(
+                self.loss_fn, self._optimizer(method), mesh, skip_nonfinite=False
+            )
             batch = self.training[: self.examples]
             jax.block_until_ready(
                 dp.step(dp.step(self._first_state(dp, settings), batch)[0], batch)

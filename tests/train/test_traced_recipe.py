@@ -121,10 +121,7 @@ def test_traced_adamw_with_batch_statistics_equals_its_formula():
 def test_a_stored_run_goes_on_with_its_method_named_and_a_whitened_one_needs_the_trace():
     with lenient():
         old = trainer().init(PARAMS)
-        assert (
-            method_of(jax.eval_shape(lambda: stepped(trainer(method="muon"), old)).opt_state)
-            == "muon"
-        )
+        assert method_of(stepped(trainer(method="muon"), old, 1).opt_state) == "muon"
         state = trainer().init(PARAMS, batch=IDS)
         with pytest.raises(ValueError, match=r"whitened Muon's.*dp.init\(params, batch=batch\)"):
             trainer().step(state, IDS)
