@@ -44,7 +44,6 @@ OPTIMIZERS = {
     "shampoo": gradtx.shampoo(RATE, eps=0.1, axes={"kernel": gradtx.Axes(parts=2)}),
     "large_batch_optimizer": changelog_names()["recipe_0_2"](1024, 10),
     "recipe_2": gradtx.large_batch_optimizer(1024, 10),
-    "whitened_muon": gradtx.large_batch_optimizer(1024, 10, method="whitened"),
     "adascale": with_keywords(gradtx.adascale(RATE, 16, 0.9), noise=NOISE),
     "counting": with_keywords(
         gradtx.chain(gradtx.track_noise(), gradtx.count_examples(lambda n: gradtx.sgd(RATE(n)))),
@@ -92,11 +91,24 @@ def stepped(tx, params, state, steps):
 
 
 def own_run(tx, steps):
-    params = first_params()
-    state = tx.init(params)
-    if steps and tx is OPTIMIZERS["whitened_muon"]:
-        state = gradtx.refresh_whitening(tx, state, params, loss_fn, ROWS)
-    return stepped(tx, params, state, steps)
+    return stepped(tx, first_params(), tx.init(first_params()), steps)
+
+
+def whitened_run(steps, start=None):
+    """The covariances are measured once, before the first step."""
+    tx = gradtx.large_batch_optimizer(64, 10, method="whitened")
+    params, state = start or (params := random_tree(0, (6, 4)), tx.init(params))
+
+    def loss(params, rows):
+        return jnp.mean(jnp.sin(rows @ params))
+
+    rows = random_tree(1, (32, 6))
+    if steps and not start:
+        state = gradtx.refresh_whitening(tx, state, params, loss, rows)
+    for _ in range(steps):
+        updates, state = jax.jit(tx.update)(jax.grad(loss)(params, rows), state, params)
+        params = gradtx.apply_updates(params, updates)
+    return params, state
 
 
 def trainer():
@@ -192,6 +204,9 @@ if __name__ == "__main__":
     for name, tx in OPTIMIZERS.items():
         if not any(FIXTURES.glob(f"*/{name}.msgpack")):
             (folder / f"{name}.msgpack").write_bytes(flax.serialization.to_bytes(own_run(tx, 3)))
+    if not any(FIXTURES.glob("*/whitened.msgpack")):
+        both = whitened_run(3), whitened_run(6)
+        (folder / "whitened.msgpack").write_bytes(flax.serialization.to_bytes(both))
     runs = {"run": training_run(trainer(), 3), "values": VALUES, "eight_bits": eight_bit_run(3)}
     for name, state in runs.items():
         if (folder / name).exists():

@@ -23,6 +23,7 @@ from tests.stored_states import (
     stepped,
     trainer,
     training_run,
+    whitened_run,
 )
 from tests.trees import assert_close, assert_equal
 
@@ -68,6 +69,12 @@ def test_a_run_moves_on_to_the_new_reading():
     assert_equal(*kept)
     moved, _ = old_reading_run("untied", 1, (params, new), axes=axes)
     assert np.isfinite(moved["tok_emb"]).all() and (moved["tok_emb"] != params["tok_emb"]).all()
+
+
+def test_a_state_of_whitened_muon():
+    content = (FIXTURES / "format_2" / "whitened.msgpack").read_bytes()
+    after_three, after_six = flax.serialization.from_bytes((whitened_run(0),) * 2, content)
+    assert_close(whitened_run(3, after_three), after_six)
 
 
 def test_an_8_bit_state():
