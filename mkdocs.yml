@@ -40,6 +40,7 @@ nav:
       - parameters.md
       - frameworks.md
       - devices.md
+      - multi-node.md
       - memory.md
       - precision.md
       - checkpoints.md
@@ -51,6 +52,7 @@ nav:
       - study.md
   - Reference:
       - api.md
+      - reference.md
       - benchmarks.md
       - h100.md
       - limits.md

@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import operator
 import re
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ import optax
 import pytest
 
 import gradtx
+import gradtx.testing
 from tests.trees import lenient
 
 ROOT = Path(__file__).parent.parent
@@ -61,6 +63,16 @@ def test_links_lead_to_files(page):
 
 
 def test_the_reference_has_every_public_name_and_no_other():
-    listed = re.findall(r"^::: gradtx\.(.+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
+    listed = re.findall(r"^::: gradtx\.(.+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.M)
     public = {*gradtx.__all__, *(f"plot.{name}" for name in gradtx.plot.__all__)} - {"plot"}
     assert sorted(listed) == sorted({*public, "testing.check_transform", "engine.Scope.full"})
+
+
+def test_the_list_of_names_has_the_first_line_of_every_docstring():
+    text = (ROOT / "docs/api.md").read_text("utf-8").replace("\\|", "|")
+    listed = dict(re.findall(r"^\| \[`(.+?)`\]\(.+?\) \| (.+) \|$", text, re.M))
+    names = {*gradtx.__all__, *(f"plot.{name}" for name in gradtx.plot.__all__)} - {"plot"}
+    assert listed == {
+        name: inspect.getdoc(operator.attrgetter(name)(gradtx)).splitlines()[0]
+        for name in [*names, "testing.check_transform"]
+    }

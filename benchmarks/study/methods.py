@@ -119,7 +119,7 @@ METHODS = {
     "Recipe": Method(recipe, FACTORS),
     "Recipe in half the steps": Method(recipe, (64,), share=0.5, workloads=_TEXT),
     "Recipe with Shampoo": Method(
-        functools.partial(recipe, method="shampoo"), (64, 128, 256), workloads=(*_TEXT, "vit")
+        functools.partial(recipe, method="shampoo"), (64, 128, 256), workloads=_TEXT
     ),
     "Recipe with Muon": Method(
         functools.partial(recipe, method="muon"), (64,), workloads=("vit", "diffusion")

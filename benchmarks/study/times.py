@@ -12,9 +12,11 @@ from benchmarks.study.runs import Trainer
 from benchmarks.study.search import scores_of
 from benchmarks.study.workloads import DEBIAN_FOLDER, WORKLOADS
 from benchmarks.timing import Loop, interleaved, machine, summary, table
+from gradtx.optimizers.refresh import early_refreshes
+from gradtx.optimizers.whitened_muon import collecting_whitened
 
 WORKLOAD = WORKLOADS["transformer"]
-METHODS = {"adamw": "AdamW", "muon": "Muon", "shampoo": "Shampoo"}
+METHODS = {"adamw": "AdamW", "muon": "Muon", "shampoo": "Shampoo", "whitened": "Whitened Muon"}
 BATCHES, ROUNDS = (2, 8, 32, 128, 512), 7
 
 
@@ -24,20 +26,42 @@ def _trainer(method: str, batch: int, steps: int | None = None) -> Trainer:
 
 
 def _step_seconds(batch: int) -> dict[str, float]:
-    count = max(256 // batch, 2)
+    """A step of each method, and as "refresh" what a refresh adds to whitened Muon's."""
+    count, trainers = max(256 // batch, 2), {method: _trainer(method, batch) for method in METHODS}
 
-    def loop(trainer: Trainer) -> Loop:
+    def loop(method: str, first: int) -> Loop:
+        trainer = trainers[method]
         order = jnp.asarray(trainer.order(0, count))
-        return Loop(lambda state: trainer.advance({}, state, order)[0], trainer.start({}, 0))
+        return Loop(
+            lambda state: trainer.advance({}, state._replace(step=jnp.int32(first)), order)[0],
+            trainer.start({}, 0),
+        )
 
-    times = interleaved({method: loop(_trainer(method, batch)) for method in METHODS}, ROUNDS)
-    return {method: summary(times[method])[1] / count for method in METHODS}
+    # Well into a run, a refresh is due at one step in `every`, and these few steps span no more.
+    every = _refresh_every(trainers["whitened"])
+    loops = {method: loop(method, 4 * every + 1) for method in METHODS}
+    times = interleaved(loops | {"refresh": loop("whitened", 4 * every)}, ROUNDS)
+    seconds = {name: summary(each)[1] for name, each in times.items()}
+    return {x: seconds[x] / count for x in METHODS} | {
+        "refresh": seconds["refresh"] - seconds["whitened"]
+    }
+
+
+def _refresh_every(trainer: Trainer) -> int:
+    with collecting_whitened() as whitened:
+        jax.eval_shape(lambda: trainer.start({}, 0))
+    return min(each.refresh_every for each in whitened.values())
 
 
 def _race(method: str, batch: int, seconds: dict[str, float]) -> Record:
-    steps = round(_trainer("adamw", batch).steps * seconds["adamw"] / seconds[method])
+    budget = _trainer("adamw", batch).steps * seconds["adamw"]
+    steps = round(budget / seconds[method])
+    for _ in range(2 * (method == "whitened")):  # the refreshes depend on the run's length
+        every = _refresh_every(_trainer(method, batch, steps))
+        refreshes = len({*range(0, steps, every), *early_refreshes(every)})
+        steps = round((budget - refreshes * seconds["refresh"]) / seconds[method])
     loss = scores_of(_trainer(method, batch, steps), {}, 0)["test_loss"]
-    milliseconds = round(1000 * seconds[method], 2)
+    milliseconds = round(1000 * budget / steps, 2)
     return {"milliseconds": milliseconds, "steps": steps, "loss": loss, "machine": machine("flax")}
 
 

@@ -1,4 +1,17 @@
-"""One save, from the copy of the state to the removal of older checkpoints."""
+"""One save, from the copy of the state to the removal of older checkpoints.
+
+A program may be killed at any moment, so a whole checkpoint must exist at every moment. The order
+of a save ensures that:
+
+1. Each process copies its shards to the host. Training can then go on.
+2. The first process claims the directory, and all write their shards into a new folder.
+3. The first process writes the manifest with everyone's checksums, and commits the folder.
+4. Each process reads back what it wrote. If that fails, the new folder is removed.
+5. Only then are older checkpoints removed.
+
+A folder that was never committed is ignored by `restore`, and removed by the next save. `on_all`
+and `on_primary` run one step on those processes, and raise any one's error in all of them.
+"""
 
 import contextlib
 import hashlib

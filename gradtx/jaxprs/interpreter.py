@@ -4,6 +4,13 @@ A `Stage` walks back from the arrays that are wanted, and asks `resolve` how to 
 array that `resolve` declines is an import, which the caller supplies. So several stages can share
 one graph, and each runs only its own part of every scan and remat. Outside a scan, an array from
 inside it has a leading axis over the scan's iterations, whether it is imported or wanted.
+
+For the graph of `h = tanh(x @ w); loss = h.sum()`, these two stages are its halves:
+
+    first = Stage(graph.body, [(h, None)], lambda key: whole_step(key[0]))
+    second = Stage(graph.body, [(loss, None)], lambda key: None if key[0] is h else ...)
+
+The first imports `x` and `w`, and the second only `h`.
 """
 
 import collections

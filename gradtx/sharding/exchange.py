@@ -1,4 +1,14 @@
-"""Sending shards of matrices to their owners and back, inside `pmap` or `shard_map`."""
+"""Sending shards of matrices to their owners and back, inside `pmap` or `shard_map`.
+
+A rule such as Muon's needs a whole matrix, but each device has a shard of every matrix. Gathering
+would give all devices all matrices. An all-to-all gives each device a few whole ones instead:
+
+    8 layers of 1024 × 1024, on 4 devices      each holds (8, 256, 1024)
+    after the all-to-all                       each holds (2, 1024, 1024), and is their *owner*
+
+The unit that travels is a *strip*: a layer, or a row or column of its blocks if no shard cuts
+through that. The way there only reorders elements and adds zeros, so its transpose is the way back.
+"""
 
 import dataclasses
 import functools
@@ -60,7 +70,7 @@ class Work:
 
 
 class Route:
-    """The way of one kind of leaf. It travels in strips: as few blocks as can be separated."""
+    """The all-to-all layout for leaves of one shape and sharding."""
 
     def __init__(self, work: Work, mesh_axes: MeshAxes) -> None:
         self.matrices, self.owners = work.matrices, work.owners
