@@ -21,7 +21,7 @@ from gradtx.optimizers.learning_rate import (
 from gradtx.optimizers.matrix_rule import BesideState
 from gradtx.optimizers.muon import MuonState
 from gradtx.optimizers.rmsprop import ScaleByRmsState
-from gradtx.optimizers.roles import LargeBatchState
+from gradtx.optimizers.roles import LargeBatchState, TracedRecipeState, WhitenedRecipeState
 from gradtx.optimizers.sgd import DampenedTraceState, EmaState, LookAheadState, TraceState
 from gradtx.optimizers.shampoo import ShampooState
 from gradtx.optimizers.step_sizes import EmbeddingScaleState
@@ -40,5 +40,5 @@ __all__ = [
     "MasterWeightsState", "MuonState", "NarrowMomentsState", "NoiseState", "PartitionState",
     "Quantized", "ScaleByAdamState", "ScaleByRmsState", "ScaleByRssState", "ScaleByScheduleState",
     "ScheduledRateState", "ShampooState", "SkipCountState", "SkipState", "TraceState",
-    "TrustRatioState", "WhitenedMuonState",
+    "TracedRecipeState", "TrustRatioState", "WhitenedMuonState", "WhitenedRecipeState",
 ]  # fmt: skip

@@ -199,6 +199,9 @@ def _rows(product: Product, data: jax.Array, cotangent: jax.Array) -> tuple[jax.
     weight, places = product.weight, product.weight.places
     free = [place for place, index in places.items() if index not in weight.batched]
     delta = _matrix(cotangent, [place for place in places if place not in free], free)
+    if product.node.name == "gather":
+        indexed = product.node.eqn.params["dimension_numbers"].start_index_map
+        return data[..., indexed.index(weight.summed[0])].reshape(1, -1, 1), delta
     if product.node.name != "conv_general_dilated":
         return _matrix(data, product.data.batched, product.data.summed), delta
     patches = _matrix(_patches(product.node, data), [], free)

@@ -117,7 +117,8 @@ class _Reader:
     def _read(self, node: Node) -> None:
         if node.name in PRODUCTS:
             return self._product(node)
-        if node.name == "gather" and self._views.get(node.inputs[0]):
+        is_by_data = node.name == "dynamic_slice" and not self._data.isdisjoint(node.inputs[1:])
+        if (node.name == "gather" or is_by_data) and self._views.get(node.inputs[0]):
             return self._lookup(node)
         indices = range(len(node.inputs))
         views = [view for index in indices for view in self._views_of(node, index, self._views)]
@@ -156,23 +157,32 @@ class _Reader:
         self.uses[view.leaf].append(_Use("vector", view._replace(experts=experts), node.outputs[0]))
 
     def _lookup(self, node: Node) -> None:
-        numbers, (result,) = node.eqn.params["dimension_numbers"], node.outputs
-        gone = {*numbers.collapsed_slice_dims, *numbers.operand_batching_dims}
-        rows = math.prod(node.inputs[1].shape[:-1])
+        (table, *indices), (result,), gone = node.inputs, node.outputs, set[int]()
+        indexed: Sequence[int] = range(len(table.shape))
+        offsets = indexed
+        if is_gather := node.name == "gather":
+            numbers = node.eqn.params["dimension_numbers"]
+            gone = {*numbers.collapsed_slice_dims, *numbers.operand_batching_dims}
+            indexed, offsets = numbers.start_index_map, numbers.offset_dims
+        # `table[i]` for one token at a time has an index for every axis, also for whole ones.
+        sizes = node.eqn.params["slice_sizes"]
+        indexed = [i for i in indexed if i in gone or sizes[i] < table.shape[i]]
+        rows = math.prod(indices[0].shape[:-1])
         for view in self._views_of(node, 0, self._views):
             kept = [index for index in range(len(view.dimensions)) if index not in gone]
-            places = dict(zip(numbers.offset_dims, kept, strict=True))
-            picked = view.axes(numbers.start_index_map)
-            if len(node.inputs[1].shape) == 1 and node.inputs[1] not in self._data:  # one layer
+            places = dict(zip(offsets, kept, strict=True))
+            picked = view.axes(indexed)
+            if len(indices[0].shape) == 1 and indices[0] not in self._data:  # one layer
                 own = view.one_of(dict.fromkeys(gone)).placed(places, result.shape)
                 self._views.setdefault(result, []).append(own)
                 continue
+            places = {new: old for new, old in places.items() if old not in indexed}
             own = view.placed(places, result.shape)
             self._add("lookup", view, result, picked, view.axes(kept) - picked, rows)
             self._results.setdefault(result, []).append(own)
-            if node.inputs[1] in self._data and [*gone] == [*numbers.start_index_map][:1]:
-                table, ids = node.inputs
-                operands = Operand(table, [*gone], (), places), Operand(ids, (), (), {})
+            is_one_row = len(indexed) == 1 and sizes[indexed[0]] == 1 and gone <= {*indexed}
+            if is_gather and is_one_row and indices[0] in self._data:
+                operands = Operand(table, indexed, (), places), Operand(indices[0], (), (), {})
                 self.products.append(Product(node, view, *operands))
             if len(own.long) > 1:  # each token may be picking an expert's matrix
                 self._views.setdefault(result, []).append(

@@ -47,7 +47,9 @@ class Costs(NamedTuple):
                 block = 5 * (4 * m * m * n + 2 * m**3) + 4 * m * n * (m + n)
                 step += math.prod(stack) * rows * columns * block
                 roots += math.prod(stack) * (rows * leaf.rows.length**3 + columns * side.length**3)
-        a_token = 6 * BFLOAT16 * sum(math.prod(leaf.shape) for leaf in leaves)
+        # A lookup multiplies nothing.
+        multiplied = (leaf for leaf in leaves if leaf.axes.kind != "embedding")
+        a_token = 6 * BFLOAT16 * sum(math.prod(leaf.shape) for leaf in multiplied)
         sample = min(sample_tokens(leaves), tokens)
         refresh = 2 * _PRODUCTS_IN_A_ROOT * FLOAT32 * roots + a_token * sample
         return cls(tokens, a_token * tokens, TF32 * step, refresh)

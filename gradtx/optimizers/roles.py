@@ -29,11 +29,15 @@ from gradtx.optimizers.newton_schulz import orthogonalise_times_norm
 from gradtx.optimizers.shampoo import scale_by_shampoo
 from gradtx.optimizers.stale_momentum import momentum_of_share_norm
 from gradtx.optimizers.weight_decay import add_decayed_weights
-from gradtx.optimizers.whitened_muon import WhitenedMuonState, scale_by_whitened_muon
+from gradtx.optimizers.whitened_muon import (
+    WhitenedMuonState,
+    scale_by_whitened_muon,
+    whitened_blocks,
+)
 from gradtx.tree import Axes, AxisSpec, Selection
 from gradtx.tree.axes import Role
 from gradtx.tree.axis_spec import traced_roles
-from gradtx.tree.matrices import Matrices, tokens_on_average
+from gradtx.tree.matrices import tokens_on_average
 
 _B2 = 0.95
 # Small, because the clipped gradient is.
@@ -50,15 +54,28 @@ _KINDS_OF = {
 
 
 _UPGRADE = (
-    "If large_batch_optimizer made this state, it now chooses another method. Pass the old one as "
-    "method=, and give dp.init a batch if the run had one. For a state of gradtx 0.2, the "
-    "changelog gives the chain that continues it."
+    "If large_batch_optimizer made this state, start as that run did: give dp.init a batch only if "
+    "it had one, and name its method=. If it had a batch but is older than whitened Muon, pass "
+    "axes=gradtx.find_axes(params, loss_fn, batch) in place of the batch. For a state of gradtx "
+    "0.2, the changelog gives the chain that continues it."
 )
 
 
 @declare_state("large_batch_optimizer", upgrade=_UPGRADE, recipe_2="inner")
 class LargeBatchState(NamedTuple):
     recipe_2: Any
+
+
+@declare_state("large_batch_optimizer", upgrade=_UPGRADE, whitened="inner")
+class WhitenedRecipeState(NamedTuple):
+    whitened: Any
+
+
+@declare_state("large_batch_optimizer", upgrade=_UPGRADE, traced="inner")
+class TracedRecipeState(NamedTuple):
+    """That of a run whose step sizes depend on the traced loss, so that it cannot go on without."""
+
+    traced: Any
 
 
 class _Sizes(NamedTuple):
@@ -84,8 +101,14 @@ class _Choice(NamedTuple):
     method: Method
     block_size: int
     refresh_every: int = 1
-    is_traced: bool = False
+    is_traced_adamw: bool = False
     decays_more: bool = False
+
+    @property
+    def state_class(self) -> Any:
+        if self.is_traced_adamw or self.decays_more:
+            return TracedRecipeState
+        return WhitenedRecipeState if self.method == "whitened" else LargeBatchState
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,26 +130,20 @@ class ByRole(Stage):
         """Its parts do not exist yet."""
         return kind is PerMatrix or super().holds(kind)
 
-    def init(self, scope: Scope) -> LargeBatchState:
-        return LargeBatchState(self._stage(scope).init(scope))
+    def init(self, scope: Scope) -> Any:
+        stage, choice = self._stage(scope)
+        return choice.state_class(stage.init(scope))
 
     def run(self, flow: Flow, scope: Scope, state: Any) -> Pending:
-        if not isinstance(state, LargeBatchState):
+        if not isinstance(state, LargeBatchState | WhitenedRecipeState | TracedRecipeState):
             raise ValueError(f"large_batch_optimizer: its init did not make this state. {_UPGRADE}")
-        stage = self._stage(scope, is_whitened=bool(instances(state, WhitenedMuonState)))
-        pending = stage.run(flow, scope, state.recipe_2)
-        return lambda: LargeBatchState(pending())
+        pending = self._stage(scope, state)[0].run(flow, scope, state[0])
+        return lambda: type(state)(pending())
 
     @checks.blaming("large_batch_optimizer")
-    def _stage(self, scope: Scope, is_whitened: bool | None = None) -> Stage:
-        """`is_whitened` is what a state shows, if there is one."""
+    def _stage(self, scope: Scope, state: Any = None) -> tuple[Stage, _Choice]:
         tree, rest = scope.tree, scope.apart_from(scope.chosen(self.excluded).active)
         traced = {i: traced_roles()[k] for i, k in enumerate(tree.keys) if k in traced_roles()}
-        checks.require(
-            traced or self.method or not is_whitened,
-            "this state is whitened Muon's, which needs the traced loss. Call "
-            "dp.init(params, batch=batch) on this data_parallel first. Shapes will do.",
-        )
         # The whole model counts, so that freezing a leaf does not change how the others move.
         model = self.axes.found(tree, [i for i, x in enumerate(tree.leaves) if is_trainable(x)])
         views = {i: model.get(i, own) for i, own in self.axes.matrices(tree, rest.active).items()}
@@ -134,27 +151,28 @@ class ByRole(Stage):
         self.axes.assume(tree, views, kinds=True)
         roles: dict[int, Any] = dict.fromkeys(scope.active, "vector")
         roles |= {i: "head" if axes.kind == "tied" else axes.kind for i, axes in views.items()}
-        choice = self._choice(tree.shapes, model, traced, is_whitened)
+        choice = self._choice(tree.shapes, model, traced, state)
+        checks.require(
+            state is None or isinstance(state, choice.state_class),
+            "this state was made with the traced loss, or for another method. Call "
+            "dp.init(params, batch=batch) on this data_parallel first. Shapes will do.",
+        )
         spec = AxisSpec(reader=lambda tree, among: {i: views.get(i, Axes()) for i in among})
         directions = dict.fromkeys(self.factors, "adamw")
         directions |= dict.fromkeys(_KINDS_OF[choice.method], choice.method)
-        return as_stage(
-            "the recipe",
-            optimizer(
-                _partition(
-                    self._directions(choice, spec), {i: directions[roles[i]] for i in roles}
-                ),
-                _partition(self._sizes(choice, spec), roles),
-                scale_by_learning_rate(self.learning_rates[choice.method]),
-            ),
+        steps = optimizer(
+            _partition(self._directions(choice, spec), {i: directions[roles[i]] for i in roles}),
+            _partition(self._sizes(choice, spec), roles),
+            scale_by_learning_rate(self.learning_rates[choice.method]),
         )
+        return as_stage("the recipe", steps), choice
 
     def _choice(
         self,
         shapes: Sequence[tuple[int, ...]],
         model: Mapping[int, Axes],
         traced: Mapping[int, Role],
-        is_whitened: bool | None,
+        state: Any,
     ) -> _Choice:
         widths: dict[Any, int] = {}
         for index, axes in model.items():
@@ -162,25 +180,27 @@ class ByRole(Stage):
         width = widths.get("matrix") or max(widths.values(), default=1)
         guess = self.tokens_per_example or (width if widths.keys() & _TABLES else 1)
         method = self.method or untraced_method(self.batch_size * guess, width)
-        choice = _Choice(method, min(max(4 * width, _SMALLEST_BLOCK), LARGEST_BLOCK))
-        matrices = [Matrices(shapes[i], x, LARGEST_BLOCK) for i, x in model.items() if x.inputs]
+        block_size = min(max(4 * width, _SMALLEST_BLOCK), LARGEST_BLOCK)
+        matrices = [
+            whitened_blocks(shapes[i], x, LARGEST_BLOCK) for i, x in model.items() if x.inputs
+        ]
         if not matrices:
-            return choice
+            return _Choice(method, block_size)
         seen = self.tokens_per_example or tokens_on_average((shapes[i], traced[i]) for i in traced)
         costs = Costs.of(matrices, self.batch_size * (seen or guess))
-        # A state that is not whitened stays with the method that it was made for.
-        if (
-            traced
-            and not self.method
-            and (costs.method() != "whitened" or is_whitened is not False)
-        ):
-            method = "whitened" if is_whitened else costs.method()
+        # A run goes on as it began, also at a batch size that would choose otherwise.
+        if traced and not self.method:
+            if instances(state, WhitenedMuonState):
+                method = "whitened"
+            elif not isinstance(state, LargeBatchState) or costs.method() == "muon":
+                method = costs.method()
+        is_traced = bool(traced) and not isinstance(state, LargeBatchState)
         return _Choice(
             method,
-            LARGEST_BLOCK if method == "whitened" else choice.block_size,
+            LARGEST_BLOCK if method == "whitened" else block_size,
             costs.refresh_every(self.total_steps),
-            is_traced=bool(traced),
-            decays_more=any(role.has_statistics for role in traced.values()),
+            is_traced_adamw=is_traced and method == "adamw",
+            decays_more=is_traced and any(role.has_statistics for role in traced.values()),
         )
 
     def _directions(self, choice: _Choice, spec: AxisSpec) -> dict[str, Transform]:
@@ -206,7 +226,7 @@ class ByRole(Stage):
             return per_leaf(rule, constants=constants, axes=spec, **state)
 
         method = choice.method
-        sizes = _TRACED_ADAMW if method == "adamw" and choice.is_traced else _SIZES[method]
+        sizes = _TRACED_ADAMW if choice.is_traced_adamw else _SIZES[method]
         rows = step_sizes.unit_rms if method == "whitened" else step_sizes.by_token
         is_by_matrix = "embedding" in _KINDS_OF[method]
         decay = add_decayed_weights(self.weight_decays[choice.decays_more])

@@ -10,6 +10,7 @@ from gradtx.base import PyTree, Scalar
 from gradtx.base.numerics import abs_square, safe_sqrt
 from gradtx.engine import Leaf, Moments, Scope, declare_state
 from gradtx.optimizers.newton_schulz import step_size
+from gradtx.optimizers.whitened_muon import whitened_blocks
 from gradtx.tree.matrices import Matrices
 
 _LEAST_RMS = 0.01
@@ -65,7 +66,7 @@ def spectral(g: jax.Array, leaf: Leaf, *, factor: Scalar) -> tuple[jax.Array, Mo
 
 def unit_rms(g: jax.Array, leaf: Leaf, *, size: int) -> tuple[jax.Array, Moments]:
     """An orthogonalised direction, with a root mean square of about 1."""
-    matrices = Matrices(leaf.shape, leaf.axes, size)
+    matrices = whitened_blocks(leaf.shape, leaf.axes, size)
     matrix, block = matrices.parts[0], (matrices.rows.length, matrices.columns[0].length)
     return math.sqrt(max(block)) / step_size(matrix, block, None) * g, {}
 

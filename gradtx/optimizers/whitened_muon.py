@@ -24,7 +24,7 @@ from gradtx.optimizers.matrix_rule import Blocks, PerMatrix
 from gradtx.optimizers.muon import muon_momentum
 from gradtx.optimizers.newton_schulz import standard_direction
 from gradtx.optimizers.stale_momentum import step_share
-from gradtx.tree import AxesByGlob, AxisSpec, Choice, Keys
+from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, Keys
 from gradtx.tree.matrices import Matrices, Matrix
 
 
@@ -51,10 +51,20 @@ def collecting_whitened() -> AbstractContextManager[dict[Keys, Whitened]]:
     return setting(_collected, {})
 
 
+def whitened_blocks(shape: tuple[int, ...], axes: Axes, block_size: int) -> Matrices:
+    """A narrow matrix has shorter blocks, or its covariances would be far larger than itself."""
+    return Matrices(shape, axes, min(block_size, max(16 * min(axes.sides(shape)), 256)))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _WhitenedMuon(PerMatrix):
     refresh_every: int
     is_fixed = True
+
+    def _found(self, scope: Scope) -> tuple[Scope, dict[int, Axes], dict[int, Matrices]]:
+        scope, views, _ = super()._found(scope)
+        shapes, size = scope.tree.shapes, self.block_size or 0
+        return scope, views, {i: whitened_blocks(shapes[i], x, size) for i, x in views.items()}
 
     def init(self, scope: Scope) -> Any:
         for index, matrices in self._found(scope)[2].items():
@@ -114,7 +124,8 @@ def scale_by_whitened_muon(
         mu_dtype: How to store the momentum; by default in at least float32.
         refresh_every: How often `data_parallel` measures the covariances. It does so more often
             at first: on steps 0, 1, 2, 3, 4, 6, 8, 12 and so on, up to twice this number.
-        block_size: The longest side that is whitened as one. Larger matrices go in blocks.
+        block_size: The longest side that is whitened as one. Larger matrices go in blocks. Above
+            256, a block is also at most 16 times as long as its matrix is wide.
         nesterov: Whether the momentum is Nesterov's.
         stacked: The leaves whose leading axis counts layers or experts.
         axes: `Axes` by glob, for what `find_axes` cannot tell.

@@ -13,6 +13,7 @@ from gradtx.sharding.programs import peak_bytes
 from gradtx.train import plan
 from gradtx.train.advice import gradient_bytes
 from gradtx.train.gradient import SplitError
+from gradtx.train.refreshing import Refresh
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training
 
@@ -42,8 +43,10 @@ def fitted(training: Training, state: TrainState, batch: PyTree, *keywords: PyTr
     def peak_at(size: int) -> float | None:
         if not can_split(size):
             return None
-        compiled = with_size(size).lower(state, batch, *keywords).compile()
-        return largest_of_all(peak_bytes(compiled), mesh)
+        peak = peak_bytes(with_size(size).lower(state, batch, *keywords).compile())
+        if training.whitened:
+            peak = Refresh(with_size(size)).peak(state, batch, keywords[0], peak)
+        return largest_of_all(peak, mesh)
 
     sizes = [size for size in range(1, examples + 1) if examples % size == 0]
     # A loss that works on groups of examples has a smallest size. This also refuses, on any

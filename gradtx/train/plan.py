@@ -172,17 +172,12 @@ def plan_of(training: Training, state: TrainState, batch: PyTree, *keywords: PyT
     programs, sent = [(step, 1.0)], [(compiled, 1.0)]
     if training.whitened:
         refresh = Refresh(training)
-        traced = refresh.jitted.trace(leaves := jax.tree.leaves(state), batch, keywords[0])
+        traced = refresh.jitted.trace(jax.tree.leaves(state), batch, keywords[0])
         programs.append((traced.jaxpr, 1 / refresh.every))
-        sent.append((own := traced.lower().compile(), 1 / refresh.every))
-        # The old covariances outlive the step, and the refresh is not given what it does not read.
-        sizes_after: Any = own.memory_analysis()
-        old = bytes_on_device([leaves[place] for place in refresh.places])
-        peak = max(peak + old, held + old + sizes_after.temp_size_in_bytes)
-    hosts, weighted = (
-        list(map(host_of, mesh.devices.flat)),
-        functools.partial(flops, is_weighted=True),
-    )
+        sent.append((traced.lower().compile(), 1 / refresh.every))
+        peak = refresh.peak(state, batch, keywords[0], peak)
+    hosts = list(map(host_of, mesh.devices.flat))
+    weighted = functools.partial(flops, is_weighted=True)
     whole = [path for path, leaf in arrays.items() if leaf.sharding.is_fully_replicated]
     shares = {line: size // mesh.size for line, size in report.whole_arrays}
     advice = None

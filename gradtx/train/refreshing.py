@@ -15,6 +15,7 @@ from gradtx.base import PyTree
 from gradtx.engine.state import instances
 from gradtx.optimizers.refresh import early_refreshes
 from gradtx.optimizers.whitened_muon import WhitenedMuonState
+from gradtx.sharding.mesh import bytes_on_device
 from gradtx.train.state import TrainState
 from gradtx.train.step import Training, inputs_of
 from gradtx.train.whitening import refreshed
@@ -37,22 +38,48 @@ class Refresh:
         self._shardings = [shardings[place] for place in self.places]
         # Nothing is donated, so the caller's state is whole if the step that follows raises.
         self.jitted = jax.jit(self._flat, out_shardings=self._shardings)
+        self._unless_skipped = jax.jit(
+            lambda skips, old, new: jax.tree.map(functools.partial(jnp.where, skips > 0), old, new),
+            donate_argnums=2,
+            out_shardings=self._shardings,
+        )
 
-    def before_step(self, step: int | None, leaves: Sequence[Any], *others: PyTree) -> list[Any]:
-        """The state's leaves for this step. Its number is None if it is traced."""
+    def around(
+        self, step: int | None, leaves: Sequence[Any], batch: PyTree, loss_args: Any, *others: Any
+    ) -> tuple[list[Any], dict[str, Any], jax.Array]:
+        """The step's results, after a refresh if one is due. `step` is None if it is traced."""
+        old = [leaves[place] for place in self.places]
         if step is None:
             count = self._training.structure.unflatten(leaves).step
             is_due = (count % self.every == 0) | jnp.isin(
                 count, jnp.array(self._early, count.dtype)
             )
-            run = functools.partial(self.jitted, leaves, *others)
-            sides = jax.lax.cond(is_due, run, lambda: [leaves[place] for place in self.places])
+            run = functools.partial(self.jitted, leaves, batch, loss_args)
+            sides = jax.lax.cond(is_due, run, lambda: old)
         elif step % self.every == 0 or step in self._early:
-            sides = self.jitted(leaves, *others)
+            sides = self.jitted(leaves, batch, loss_args)
         else:
-            return list(leaves)
+            return self._training.jitted(leaves, batch, loss_args, *others)
+        leaves, metrics, has_failed = self._training.jitted(
+            self._with(leaves, sides), batch, loss_args, *others
+        )
+        if self._training.skip_nonfinite:
+            sides = [leaves[place] for place in self.places]
+            leaves = self._with(
+                leaves, self._unless_skipped(metrics["skipped_in_a_row"], old, sides)
+            )
+        return leaves, metrics, has_failed
+
+    def _with(self, leaves: Sequence[Any], sides: Sequence[Any]) -> list[Any]:
         new = dict(zip(self.places, sides, strict=True))
         return [new.get(place, leaf) for place, leaf in enumerate(leaves)]
+
+    def peak(self, state: TrainState, batch: PyTree, loss_args: Any, of_step: int) -> int:
+        """The peak of a step with a refresh, for these shapes. The old covariances outlive both."""
+        leaves = jax.tree.leaves(state)
+        sizes: Any = self.jitted.lower(leaves, batch, loss_args).compile().memory_analysis()
+        own = bytes_on_device(state) + sizes.temp_size_in_bytes
+        return max(of_step, own) + bytes_on_device([leaves[place] for place in self.places])
 
     def _flat(self, leaves: Sequence[Any], batch: PyTree, loss_args: Any) -> list[jax.Array]:
         training = self._training

@@ -183,20 +183,20 @@ class DataParallel:
                 leaves = donatable(leaves, jax.tree.leaves(training.shardings))
             keywords = checked_keywords(loss_args, tx_args, self.mesh, leaves)
             chosen = self._for_arguments(training, state, batch, *keywords)
+            run: Any = chosen.jitted
+            has_failed: Any = np.False_
             if not is_traced:
                 self._monitor.before_step(state)
+                if (has_failed := self._monitor.has_failed) is None:
+                    has_failed = put(np.False_, training.placement.replicated)
             if chosen.whitened:
                 number = None if is_traced else self._monitor.step_number(state)
-                leaves = self._refresh(chosen).before_step(number, leaves, batch, keywords[0])
-            if is_traced:
-                leaves, metrics, _ = chosen.jitted(leaves, batch, *keywords, np.False_)
-                return jax.tree.unflatten(structure, leaves), metrics
-            if (has_failed := self._monitor.has_failed) is None:
-                has_failed = put(np.False_, training.placement.replicated)
-            leaves, metrics, has_failed = chosen.jitted(leaves, batch, *keywords, has_failed)
+                run = functools.partial(self._refresh(chosen).around, number)
+            leaves, metrics, has_failed = run(leaves, batch, *keywords, has_failed)
         state = jax.tree.unflatten(structure, leaves)
-        self._monitor.after_step(state, has_failed)
-        self._latest = training, list(map(weakref.ref, leaves))
+        if not is_traced:
+            self._monitor.after_step(state, has_failed)
+            self._latest = training, list(map(weakref.ref, leaves))
         return state, metrics
 
     def lower(

@@ -2,7 +2,7 @@
 
 The covariances are the gradient of the loss by the probes of `jaxprs/covariances.py`. So they are
 taken as any gradient is, over devices and microbatches, but on a sample of the batch: evenly spaced
-examples, as many as give each covariance several times more tokens than it has rows.
+runs of examples, enough to give each covariance several times more tokens than it has rows.
 """
 
 import dataclasses
@@ -19,7 +19,6 @@ from gradtx.base.dtypes import real_dtype, wide_dtype, widen_tree
 from gradtx.data import batch_size_of
 from gradtx.jaxprs.covariances import Covariances, run_with_probes, zero_covariances
 from gradtx.jaxprs.interpreter import traced
-from gradtx.jaxprs.split import Unsplittable
 from gradtx.optimizers.refresh import with_covariances
 from gradtx.optimizers.whitened_muon import Whitened, collecting_whitened
 from gradtx.sharding.mesh import size_of
@@ -31,6 +30,9 @@ from gradtx.train.trained import trained_leaves, with_trained_leaves
 from gradtx.tree import FlatTree, Keys
 from gradtx.tree.matrices import Matrices, sample_tokens, tokens_on_average
 from gradtx.tree.shards import Split, mesh_axes_of
+
+# Adjacent examples stay together, since they may be a pair or a group that the loss compares.
+_LONGEST_RUN = 16
 
 
 def refreshed(
@@ -91,15 +93,17 @@ def _sampled(
     )
     roles = roles_in(traces, traces.at(*traced_part(objective, size)), inputs.params)
     tokens = tokens_on_average((x.shape, roles[k]) for k, x in matrices.items() if k in roles)
-    count = 2 ** math.ceil(math.log2(max(sample_tokens(matrices.values()) / (tokens or 1), 2)))
-    part = size // objective.microbatches
-    if objective.is_averaged:  # the loss is that of a microbatch of this size
-        count = math.ceil(count / part) * part
+    least, part = sample_tokens(matrices.values()) / (tokens or 1), size // objective.microbatches
+    # An averaged loss is that of a microbatch of the step's size.
+    unit = part if objective.is_averaged else 4
+    counts = (n for n in range(unit, size, unit) if n >= least and size % n == 0)
+    count = next(counts, size)
     # If the devices cannot share the sample evenly, each example goes in several times.
     total = math.lcm(count, objective.devices)
-    if count >= size or not (objective.is_averaged or _runs_at(traces, total)):
+    if count == size or not (objective.is_averaged or _runs_at(traces, total)):
         return objective, batch
-    rows = np.arange(total) % count * size // count
+    run, places = math.gcd(count // 2 or 1, count, _LONGEST_RUN), np.arange(total) % count
+    rows = places // run * run * (size // count) + places % run
     batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], batch)
     if objective.mesh:
         batch = jax.lax.with_sharding_constraint(batch, jax.P(objective.axes))
@@ -110,8 +114,8 @@ def _sampled(
 
 def _runs_at(traces: Traces, size: int) -> bool:
     try:
-        traces.at_other_size(size)
-    except Unsplittable:
+        traces.at(size)
+    except Exception:  # it ran on the whole batch, so the size is all that it can object to
         return False
     return True
 

@@ -74,6 +74,7 @@ CASES = {
         IMAGES,
     ),
     "lookup": (lambda w, ids: w[ids], (6, 4), Axes(inputs=0), IDS),
+    "mapped lookup": (lambda w, ids: jax.vmap(lambda i: w[i])(ids), (6, 4), Axes(inputs=0), IDS[0]),
     "one-hot": (lambda w, ids: jax.nn.one_hot(ids, 6) @ w, (6, 4), Axes(inputs=0), IDS),
 }
 

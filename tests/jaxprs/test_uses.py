@@ -130,6 +130,14 @@ LAYERS = {
         {(6, 8): matrix(1, 0), (6, 1): VECTOR},
     ),
     "lookup": (lambda w, _, ids: w.T[ids], {(8, 50): matrix(1, 0, "embedding")}),
+    "lookup of one token at a time, as in Equinox": (
+        lambda w, _, ids: jax.vmap(jax.vmap(lambda token: w[token]))(ids),
+        {(50, 8): matrix(0, 1, "embedding")},
+    ),
+    "lookup in a loop": (
+        lambda w, _, ids: jax.lax.map(lambda token: w[token], ids.ravel()),
+        {(50, 8): matrix(0, 1, "embedding")},
+    ),
     "one-hot lookup": (
         lambda w, _, ids: jax.nn.one_hot(ids, 50) @ w,
         {(50, 8): matrix(0, 1, "embedding")},

@@ -185,3 +185,42 @@ def test_refresh_whitening_refuses_what_it_cannot_do():
         refresh(gradtx.muon(0.1), ROWS[0])
     with pytest.raises(ValueError, match="inside pmap or shard_map"):
         jax.pmap(functools.partial(refresh, optimizer()))(ROWS[:2])
+
+
+def test_the_sample_keeps_pairs_and_a_skipped_step_forgets_it():
+    """The sample is 32 of 128 examples. Only the odd ones have a second feature."""
+
+    def loss(w, x):
+        return jnp.sin(x @ w).mean()
+
+    x = np.tile(np.eye(2, dtype="f"), (64, 1))
+    dp = gradtx.data_parallel(loss, optimizer(), mesh_of(1))
+
+    def covariance(batch):
+        state, _ = dp.step(dp.init(jnp.ones((2, 4)), batch=x), batch)
+        (own,) = instances(state.opt_state, gradtx.states.WhitenedMuonState).values()
+        return np.diag(own.inputs[0, 0, :2])
+
+    assert_close(covariance(x), np.full(2, 0.25))
+    x[-1] = np.nan
+    assert not covariance(x).any()
+
+
+def test_a_loss_that_cannot_be_split_or_resized_is_still_refreshed():
+    def normalised(params, x):
+        return loss_fn(params, x - jnp.tanh(x @ params["up"]).mean())
+
+    def fixed(params, x):
+        if len(x) != 384:
+            raise RuntimeError
+        return loss_fn(params, x)
+
+    batches = np.resize(ROWS, (1, 384, 6))
+    for loss in (normalised, fixed):
+        dp = gradtx.data_parallel(loss, optimizer(), mesh_of(3))
+        jax.eval_shape(dp.step, dp.init(PARAMS, batch=batches[0]), batches[0])
+
+
+def test_a_narrow_table_has_short_blocks():
+    shapes = jax.eval_shape(optimizer().init, jax.ShapeDtypeStruct((2**20, 16), jnp.float32))
+    assert sum(x.size for x in jax.tree.leaves(shapes)) < 18 * 2**24

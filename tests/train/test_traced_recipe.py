@@ -123,8 +123,26 @@ def test_a_stored_run_goes_on_with_its_method_named_and_a_whitened_one_needs_the
         old = trainer().init(PARAMS)
         assert method_of(stepped(trainer(method="muon"), old, 1).opt_state) == "muon"
         state = trainer().init(PARAMS, batch=IDS)
-        with pytest.raises(ValueError, match=r"whitened Muon's.*dp.init\(params, batch=batch\)"):
+        with pytest.raises(
+            ValueError, match=r"with the traced loss.*dp.init\(params, batch=batch\)"
+        ):
             trainer().step(state, IDS)
+
+
+@pytest.mark.parametrize("batch_size", [1, 64])
+def test_resuming_without_the_batch_is_refused(batch_size, tmp_path):
+    with lenient():
+        gradtx.save(tmp_path, trainer(batch_size).init(PARAMS, batch=IDS))
+        axes = gradtx.find_axes(PARAMS, loss_fn, IDS)
+        with pytest.raises(ValueError, match="a batch only if it had one"):
+            gradtx.restore(tmp_path, trainer(batch_size, axes=axes).init(PARAMS))
+
+
+def test_a_large_table_alone_does_not_pay_for_whitening():
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in PARAMS.items()}
+    shapes["wte"] = jax.ShapeDtypeStruct((2**20, 4), jnp.float32)
+    with lenient():
+        assert method_of(trainer(4096).init(shapes, batch=IDS).opt_state) == "adamw"
 
 
 @pytest.mark.slow
