@@ -42,7 +42,7 @@ from gradtx.optimizers.whitened_muon import scale_by_whitened_muon
 from gradtx.precision.averaging import average_weights, averaged_params
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import keep_master_weights
-from gradtx.precision.storage import narrow_moments
+from gradtx.precision.narrowing import narrow_moments
 from gradtx.schedules.cosine import cosine_decay_schedule, warmup_cosine_decay_schedule
 from gradtx.schedules.cyclic import cosine_onecycle_schedule, cyclic_schedule, sgdr_schedule
 from gradtx.schedules.exponential import (

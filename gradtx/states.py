@@ -20,8 +20,8 @@ from gradtx.optimizers.learning_rate import (
 )
 from gradtx.optimizers.matrix_rule import BesideState
 from gradtx.optimizers.muon import MuonState
+from gradtx.optimizers.recipe_steps import LargeBatchState, TracedRecipeState, WhitenedRecipeState
 from gradtx.optimizers.rmsprop import ScaleByRmsState
-from gradtx.optimizers.roles import LargeBatchState, TracedRecipeState, WhitenedRecipeState
 from gradtx.optimizers.sgd import DampenedTraceState, EmaState, LookAheadState, TraceState
 from gradtx.optimizers.shampoo import ShampooState
 from gradtx.optimizers.step_sizes import EmbeddingScaleState
@@ -30,7 +30,7 @@ from gradtx.optimizers.whitened_muon import WhitenedMuonState
 from gradtx.precision.averaging import AverageWeightsState
 from gradtx.precision.loss_scaling import LossScaleState
 from gradtx.precision.master_weights import MasterWeightsState
-from gradtx.precision.storage import EightBitState, NarrowMomentsState
+from gradtx.precision.narrowing import EightBitState, NarrowMomentsState
 
 __all__ = [
     "AccumulateState", "AdaScaleState", "AverageWeightsState", "BesideState",

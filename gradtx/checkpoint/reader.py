@@ -16,7 +16,7 @@ from gradtx.checkpoint.chunks import Shape
 from gradtx.checkpoint.folders import Folder
 from gradtx.checkpoint.leaves import TEXT, Target
 from gradtx.checkpoint.manifest import Damage, Entry, Manifest
-from gradtx.engine.state import declaration_of, find_states, instances
+from gradtx.engine.declarations import declaration_of, find_states, instances
 from gradtx.train.state import TrainState
 from gradtx.tree import FlatTree, Keys
 from gradtx.tree.paths import is_box

@@ -13,13 +13,13 @@ sum its norms over shards, without the rule knowing. `Flow` holds the queues, `S
 that a transform applies to, and `Stage` is the inside of a transform.
 """
 
+from gradtx.engine.declarations import declare_state
 from gradtx.engine.flow import Flow
 from gradtx.engine.leaf import Leaf
 from gradtx.engine.leaf_step import Moments, RuleCall
 from gradtx.engine.rule import per_leaf
 from gradtx.engine.scope import Scope
 from gradtx.engine.stage import Pending, Stage, Wrapper, as_stage, as_transform
-from gradtx.engine.state import declare_state
 
 __all__ = [
     "Flow", "Leaf", "Moments", "Pending", "RuleCall", "Scope", "Stage", "Wrapper",

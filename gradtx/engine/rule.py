@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.base import EmptyState, Transform, checks
+from gradtx.engine.declarations import MOMENTS, declaration_of
 from gradtx.engine.flow import Flow
 from gradtx.engine.leaf_step import LeafRule, Moments, RuleCall
 from gradtx.engine.scope import Scope
 from gradtx.engine.stage import Pending, Stage, as_transform
-from gradtx.engine.state import MOMENTS, declaration_of
 from gradtx.engine.storage import MomentTree, elements
 from gradtx.tree.axis_spec import AxesByGlob, AxisSpec
 from gradtx.tree.patterns import Choice

@@ -12,7 +12,7 @@ import optax
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_array, is_trainable, widen
 from gradtx.combinators.accumulation import AccumulateState
-from gradtx.engine.state import MOMENTS, NESTED, Role, declaration_of, instances
+from gradtx.engine.declarations import MOMENTS, NESTED, Role, declaration_of, instances
 from gradtx.engine.storage import MomentTree, elements
 from gradtx.migration.conversion import master_like, moment_like
 from gradtx.migration.new_elements import grown_like, has_grown

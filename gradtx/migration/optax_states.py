@@ -9,7 +9,7 @@ import optax
 from gradtx.base import MaskedNode, PyTree
 from gradtx.base.dtypes import widen
 from gradtx.combinators.accumulation import AccumulateState
-from gradtx.engine.state import MOMENTS, Declaration, Role
+from gradtx.engine.declarations import MOMENTS, Declaration, Role
 from gradtx.optimizers.adafactor import FactoredState
 from gradtx.optimizers.sgd import MOMENTUM
 from gradtx.tree.paths import unbox

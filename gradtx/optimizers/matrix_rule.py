@@ -21,11 +21,11 @@ from gradtx.engine import (
     as_transform,
     declare_state,
 )
+from gradtx.engine.declarations import declaration_of
 from gradtx.engine.leaf_step import in_precision_of
 from gradtx.engine.rule import Begin, options_and_inputs
-from gradtx.engine.state import declaration_of
+from gradtx.sharding.block_devices import Devices
 from gradtx.sharding.exchange import Sharded, Work
-from gradtx.sharding.matrices import Devices
 from gradtx.tree import Axes, AxesByGlob, AxisSpec, Choice, FlatTree, Keys
 from gradtx.tree.matrices import Matrices, Matrix
 from gradtx.tree.paths import unbox

@@ -7,7 +7,7 @@ import jax
 import optax
 
 from gradtx.base import PyTree
-from gradtx.engine.state import Declaration, declaration_of, find_states
+from gradtx.engine.declarations import Declaration, declaration_of, find_states
 from gradtx.tree import FlatTree
 from gradtx.tree.paths import unbox
 

@@ -9,7 +9,7 @@ from gradtx.combinators.chain import chain
 from gradtx.engine import as_transform
 from gradtx.optimizers.choice import Method
 from gradtx.optimizers.clipping import clip_by_global_norm
-from gradtx.optimizers.roles import ByRole
+from gradtx.optimizers.recipe_steps import ByRole
 from gradtx.schedules.polynomial import linear_schedule
 from gradtx.schedules.warmup import with_warmup
 from gradtx.tree import AxesByGlob, AxisSpec, Choice, Selection

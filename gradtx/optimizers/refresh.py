@@ -14,7 +14,7 @@ from gradtx.jaxprs.covariances import Covariances
 from gradtx.optimizers.factors import first_side, packed, unpacked
 from gradtx.optimizers.matrix_rule import per_matrix, places_of
 from gradtx.optimizers.whitened_muon import Whitened, WhitenedMuonState
-from gradtx.sharding.matrices import knowing_splits
+from gradtx.sharding.block_devices import knowing_splits
 from gradtx.tree import Axes, AxisSpec, FlatTree, Keys
 from gradtx.tree.axis_spec import using_traced_roles
 from gradtx.tree.matrices import Matrix

@@ -20,7 +20,7 @@ from gradtx.engine import (
     declare_state,
     per_leaf,
 )
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.engine.storage import MomentTree
 from gradtx.optimizers.learning_rate import identity, scale_by_learning_rate
 from gradtx.optimizers.weight_decay import add_decayed_weights

@@ -23,7 +23,7 @@ from gradtx.engine import (
     declare_state,
     per_leaf,
 )
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.precision.chain_end import at_chain_end
 from gradtx.precision.optax_wrappers import is_followed_in_optax_chain, wrapper_that_changes_updates
 from gradtx.precision.real_steps import has_updated, holds_back_a_group, may_hold_back

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from gradtx.engine import Flow, Pending, Scope, Stage
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.tree import FlatTree
 
 

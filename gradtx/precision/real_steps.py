@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradtx.engine.state import declaration_of, find_states
+from gradtx.engine.declarations import declaration_of, find_states
 from gradtx.tree.paths import unbox
 
 type Test = Callable[[Any, Any], jax.Array]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gradtx.base import PyTree
-from gradtx.engine.state import declaration_of, find_states
+from gradtx.engine.declarations import declaration_of, find_states
 from gradtx.sharding.mesh import size_of, split_further
 from gradtx.tree import Axes, FlatTree, Keys
 from gradtx.tree.shards import MeshAxes, Split

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from gradtx.base import PyTree
 from gradtx.base.extras import is_instance
-from gradtx.engine.state import MOMENTS, NESTED, declaration_of, find_states, instances
+from gradtx.engine.declarations import MOMENTS, NESTED, declaration_of, find_states, instances
 from gradtx.engine.storage import Quantized
 from gradtx.precision.quantization import scales_split
 from gradtx.sharding.mesh import free_axes, size_of, split_further

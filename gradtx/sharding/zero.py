@@ -13,7 +13,7 @@ from gradtx.base import AnyTransform, PyTree, Transform, checks
 from gradtx.base.dtypes import is_array
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform
 from gradtx.engine.stage import Foreign
-from gradtx.sharding.matrices import collecting_owners
+from gradtx.sharding.block_devices import collecting_owners
 from gradtx.sharding.mesh import free_axes, mapped_size, size_of, split_further
 from gradtx.sharding.owners import block_state_splits
 from gradtx.tree import FlatTree

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from gradtx.base import PyTree
 from gradtx.base.dtypes import is_trainable
 from gradtx.data import batch_size_of
-from gradtx.precision.storage import storages
+from gradtx.precision.narrowing import storages
 from gradtx.sharding.mesh import bytes_on_device, size_of
 from gradtx.train.accumulated import Report
 from gradtx.train.accumulators import sum_dtype

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from gradtx.base import PyTree, checks
 from gradtx.base.dtypes import is_array, is_key, typed_like
 from gradtx.combinators.scaled_loss import LossScalingState
-from gradtx.engine.state import declaration_of, find_states, instances
+from gradtx.engine.declarations import declaration_of, find_states, instances
 from gradtx.sharding.hosts import put
 from gradtx.train.parameters import refuse_model_state, refuse_objects, refuse_settings
 from gradtx.tree import FlatTree

@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from gradtx.base import PyTree, Transform
 from gradtx.base.dtypes import is_trainable, widen_tree
 from gradtx.engine import Scope, as_stage
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.jaxprs.searches import mesh_axes_in
 from gradtx.optimizers.whitened_muon import WhitenedMuonState, collecting_whitened
-from gradtx.precision.storage import collecting_narrowed
+from gradtx.precision.narrowing import collecting_narrowed
 from gradtx.sharding.mesh import size_of
 from gradtx.sharding.placement import Placement, given_splits
 from gradtx.train.arguments import shape_of

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.base import PyTree
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.optimizers.refresh import early_refreshes
 from gradtx.optimizers.whitened_muon import WhitenedMuonState
 from gradtx.sharding.mesh import bytes_on_device

@@ -12,7 +12,7 @@ from gradtx.combinators.bad_steps import SkipCountState, no_skips
 from gradtx.engine import Scope
 from gradtx.precision.loss_scaling import LossScaleState, LossScaling
 from gradtx.precision.master_weights import first_masters
-from gradtx.precision.storage import storages
+from gradtx.precision.narrowing import storages
 from gradtx.train.frozen import unfrozen_scope
 from gradtx.tree import FlatTree
 

@@ -20,7 +20,7 @@ from gradtx.optimizers.metrics import metrics as optimizer_metrics
 from gradtx.optimizers.whitened_muon import Whitened
 from gradtx.precision.loss_scaling import LossScaling
 from gradtx.precision.master_weights import read_masters, write_masters
-from gradtx.sharding.matrices import knowing_splits
+from gradtx.sharding.block_devices import knowing_splits
 from gradtx.sharding.placement import Placement
 from gradtx.train.frozen import frozen_leaves, unfrozen_scope
 from gradtx.train.gradient import Aux, Gradient, gradient

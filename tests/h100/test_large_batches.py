@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import gradtx
 from benchmarks.h100 import fsdp, hybrid, memory, recipe
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.sharding.programs import collectives, operations, peak_bytes
 from tests.trees import lenient
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import gradtx
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.sharding.programs import operations
 from tests.tokens import mesh_of
 from tests.trees import assert_close, assert_equal, lenient, random_tree

@@ -15,7 +15,7 @@ import pytest
 
 import gradtx
 from gradtx import optax as switched
-from gradtx.engine.state import declaration_of, find_states
+from gradtx.engine.declarations import declaration_of, find_states
 from tests.catalogue import TRANSFORMS
 from tests.trees import assert_close, lenient, random_tree
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradtx
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.states import MuonState, ShampooState, WhitenedMuonState
 from tests.tokens import mesh_of
 from tests.trees import assert_close, lenient, random_tree

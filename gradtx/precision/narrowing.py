@@ -14,8 +14,8 @@ from gradtx.base import AnyTransform, Transform, checks
 from gradtx.base.context import setting
 from gradtx.base.extras import is_optax_probe
 from gradtx.engine import Flow, Pending, Scope, Wrapper, as_stage, as_transform, declare_state
+from gradtx.engine.declarations import instances
 from gradtx.engine.stage import Foreign
-from gradtx.engine.state import instances
 from gradtx.engine.storage import Place, Quantized, Rounding, Storage
 from gradtx.precision.quantization import dequantize, quantize, quantize_full
 from gradtx.precision.rounding import narrowed_at_random, scramble

@@ -18,7 +18,7 @@ from gradtx.engine import (
     declare_state,
     per_leaf,
 )
-from gradtx.engine.state import instances
+from gradtx.engine.declarations import instances
 from gradtx.optimizers import step_sizes
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.choice import LARGEST_BLOCK, Costs, Method, untraced_method
