@@ -2,6 +2,7 @@
 
 import functools
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -65,11 +66,17 @@ def is_library(file_name: str | None) -> bool:
     return file_name is None or file_name.startswith(_LIBRARIES)
 
 
-def user_line(traceback: Any) -> str:
+def user_line(calls: Any) -> str:
     """The innermost line outside the installed packages, as `train.py:41`."""
-    frames = traceback.frames if traceback else ()
+    frames = calls.frames if calls else ()
     own = (frame for frame in frames if not is_library(frame.file_name))
     return next((f"{frame.file_name}:{frame.line_num}" for frame in own), "the loss")
+
+
+def last_user_line(error: BaseException) -> str:
+    """The same for the place where an error was raised."""
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not is_library(x.filename)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "the loss"
 
 
 def has_product(eqn: JaxprEqn) -> bool:

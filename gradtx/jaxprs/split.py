@@ -33,10 +33,19 @@ from gradtx.tree.shards import as_varying
 # In the loop, an array's form is the width at which it is cut, None if it is not, or one of these.
 _SHARE = "the microbatch's share of a total"
 _OWN = "as the function computes it on the microbatch alone"
+_MARK_IT = "If that code does keep the examples apart, wrap it in gradtx.per_example. "
 
 
 class Unsplittable(Exception):
-    """The model itself would have to run on the whole batch. The text says where and why."""
+    """The model itself would have to run on the whole batch. The text says where and why.
+
+    Attributes:
+        fix: A sentence that says how to change the function, where the cause's own text does not.
+    """
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause)
+        self.fix = fix
 
 
 class Crossing(NamedTuple):
@@ -182,7 +191,7 @@ class Split:
         for node in self.graph.nodes:
             is_outside = node in stage.steps and self.zones.is_layer(node)
             if is_outside and any(map(self._grows, (*node.inputs, *node.outputs))):
-                raise Unsplittable(self._cause(node))
+                raise Unsplittable(self._cause(node), _MARK_IT)
 
     def _cause(self, layer: Node) -> str:
         node = self.zones[layer.outputs[0]].cause or layer
@@ -305,7 +314,9 @@ class Split:
             return _run_opaque(own, first, args)
         if sizes.part > 1 or "sum" in local.joins.values():
             line = user_line(node.source.traceback)
-            raise Unsplittable(f"{line} traces to other operations for a batch of {sizes.part}")
+            raise Unsplittable(
+                f"{line} traces to other operations for a batch of {sizes.part}", _MARK_IT
+            )
         # One example traced differently, as with `squeeze()`, so the node runs on copies of it.
         ratios, unit = local.rule.ratios, local.unit or 0
         rows = {x: Join("rows", self._comparison.axes[x], int(r * unit)) for x, r in ratios.items()}

@@ -54,7 +54,7 @@ def refuse_first_rate(opt_state: Any) -> None:
 def refuse_loss_scaling(opt_state: Any) -> None:
     if instances(opt_state, LossScalingState):
         raise ValueError(
-            "data_parallel: it scales the loss and unscales the gradient by itself. Remove "
+            "data_parallel: tx has with_loss_scaling, but the step already scales the loss. Remove "
             "with_loss_scaling, and pass any settings as loss_scaling=."
         )
 

@@ -114,7 +114,10 @@ def data_parallel(
         mesh = Mesh(in_network_order(jax.devices()), as_axes(axis_name))
     if not isinstance(loss_scaling, LossScaling):
         raise TypeError(f"data_parallel: loss_scaling must be a LossScaling, not {loss_scaling!r}.")
-    checks.require(skip_nonfinite or spike_factor is None, "spike_factor needs skip_nonfinite.")
+    checks.require(
+        skip_nonfinite or spike_factor is None,
+        "spike_factor needs skip_nonfinite=True, since it works by skipping steps.",
+    )
     axes = data_axes(mesh, axis_name)
     checks.require(
         set(over) <= set(axes), f"shard_over={shard_over!r} is not among the data axes {axes}."

@@ -78,9 +78,8 @@ def explaining(caller: str, option: str) -> Iterator[None]:
         yield
     except Unsplittable as refusal:
         raise SplitError(
-            f"{caller}: the batch cannot be split, because {refusal}. If that code does keep the "
-            "examples apart, as a dropless mixture of experts does, wrap it in gradtx.per_example. "
-            f"If you mean it to see one part of the batch at a time, pass {option}=True."
+            f"{caller}: the batch cannot be split, because {refusal}. {refusal.fix}If it is meant "
+            f"to see one part of the batch at a time, pass {option}=True."
         ) from refusal.__cause__
 
 
@@ -152,10 +151,8 @@ def _accumulate(
             split, loop = split_loss(traces, own, size), own
     if objective.measures_noise and loop.parts < 2:
         raise ValueError(
-            f"{objective.caller}: the noise is measured between the parts of a batch, and there "
-            "is only one. Pass microbatches=2 or more. Devices count as parts too, unless "
-            "microbatches span them, as they do with BatchNorm, FSDP or a loss that names "
-            "the data axis."
+            f"{objective.caller}: the noise scale compares the gradients of several microbatches, "
+            "and this step has only one. Pass microbatches=2 or more."
         )
     if is_averaged or loop.parts == 1:
         return averaged(traces, loop, inputs, batch, loss_scale)

@@ -47,7 +47,7 @@ class Monitor:
         if self._max_skips is not None and in_a_row >= self._max_skips:
             raise FloatingPointError(
                 f"data_parallel: the last {in_a_row} steps, up to step {int(state.step)}, were "
-                "all skipped for their gradients. Look for NaN in the data and the loss, or "
+                "all skipped, since their gradients were not usable. Look for NaN in the data, or "
                 "restore a checkpoint and lower the learning rate. To go on, raise max_skips."
             )
         self._steps_until_check = (

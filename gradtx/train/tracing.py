@@ -13,7 +13,7 @@ from gradtx.base import PyTree
 from gradtx.base.context import setting
 from gradtx.base.dtypes import is_trainable
 from gradtx.jaxprs.comparison import Comparison, Sizes
-from gradtx.jaxprs.equations import named_axes
+from gradtx.jaxprs.equations import last_user_line, named_axes
 from gradtx.jaxprs.gathers import DATA, Gathering, Origin, Weight
 from gradtx.jaxprs.graph import Graph, Node, Value
 from gradtx.jaxprs.interpreter import Apply, bind, run_graph, traced
@@ -100,11 +100,9 @@ class Traces:
             return self.at(size, manual)
         except _OTHER_SIZE as error:
             raise Unsplittable(
-                f"the function fails on a batch of {size} examples, with the error above. Take "
-                "sizes from the batch's shape, as in x.reshape(len(x), -1), and keep arrays with "
-                "no entry for each example out of the batch. If it reshapes examples into groups, "
-                "as GRPO does with its rewards, give each group one row of the batch, or compute "
-                "the groups' statistics before the step"
+                f"{last_user_line(error)} fails on a batch of {size} examples, as shown above",
+                "Take sizes from the batch, as in x.reshape(len(x), -1), and give each group of "
+                "examples one row of it. ",
             ) from error
 
     def losses(self, graph: Graph) -> list[Value]:

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 import gradtx
 from gradtx.engine import as_stage
 from gradtx.optimizers.matrix_rule import PerMatrix
-from gradtx.sharding import buckets, exchange, matrices
+from gradtx.sharding import block_devices, buckets, exchange
 from gradtx.sharding.programs import collectives
 from gradtx.testing import check_transform
 from tests.tokens import mesh_of
@@ -79,7 +79,7 @@ def small_memory(monkeypatch):
     """Makes these leaves count as large."""
     monkeypatch.setattr(buckets, "_BUCKET", 6)
     monkeypatch.setattr(exchange, "_BATCH", 100)
-    monkeypatch.setattr(matrices, "_TOO_LARGE_TO_GATHER", 1)
+    monkeypatch.setattr(block_devices, "_TOO_LARGE_TO_GATHER", 1)
     jax.clear_caches()
     yield
     jax.clear_caches()

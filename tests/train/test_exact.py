@@ -77,7 +77,7 @@ def test_a_marked_mixture_with_a_balance_term_in_scanned_layers(shard, microbatc
     [
         (lambda p, b: jnp.mean((hidden(p, b) - hidden(p, b).mean()) @ p["left"].T), "statistic"),
         (lambda p, b: sum(hidden(p, {"x": x[None]}).sum() for x in b["x"]), "other operations"),
-        (lambda p, b: hidden(p, b).reshape(48, 24).mean(), "fails on a batch of 24"),
+        (lambda p, b: hidden(p, b).reshape(48, 24).mean(), r"exact.py:\d+ fails on a batch of 24"),
         (gradtx.per_example(sorted_by_expert), "no entry for each example"),
     ],
     ids=["batch norm", "Python loop", "fixed size", "marked sum"],
