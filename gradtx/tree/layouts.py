@@ -183,6 +183,12 @@ def _by_convention(
         return axes | Axes(inputs=own[1], outputs=own[0]) | _MATRIX
     if set(sizes[:-2]) <= {1}:
         return _matrix(axes, shape, 1)
+    # A leaf that is itself named so may lie either way, and counts if only one of them fits.
+    leading, trailing = (_is_convolution((*keys, ""), x) for x in (sizes[:-2], sizes[2:]))
+    if leading != trailing:
+        return (
+            _matrix(axes, shape, 1) if leading else axes | Axes((), (), own[1:], own[0]) | _MATRIX
+        )
     # PyTorch's `weight` ends with the window. Flax's `kernel` and Haiku's `w` start with it.
     if keys[-1:] == ("weight",) and _is_convolution(keys, sizes[2:]):
         return axes | Axes(inputs=own[1:], outputs=own[0]) | _MATRIX
