@@ -18,7 +18,7 @@ from benchmarks.timing import table
 
 TRAINED, PROBED = (64, 256, 1024), (64, 256, 1024, 4096)
 BATCH, STEPS, PROBE_STEPS = 128, 32, 3
-PROBED_RUN = {"method": "whitened", "warmup_steps": 0}
+PROBED_RUN = {"method": "shampoo", "warmup_steps": 0}
 FACTORS = (0.5, 1.0, 2.0)
 LAYERS = {
     "Embedding": ("Embed_0",),
@@ -43,7 +43,7 @@ def _loss(trainer: Trainer, factor: float) -> Record:
 def _at_factor(trainer: Trainer, factor: jax.Array) -> object:
     return recipe(
         trainer,
-        method="whitened",
+        method="shampoo",
         learning_rate=factor * min(0.18 / STEPS**0.5, 0.002 * BATCH**0.5),
     )
 

@@ -174,7 +174,7 @@ class PerMatrix(Stage):
             if shape[: len(grid)] == grid:
                 return Sharded(array, split)
             each = grid + shape[len(grid) :]
-            return devices.spread(Sharded(array, split), each, index, operands[0][index])
+            return devices.shared(Sharded(array, split), shape, each, index)
 
         works, places = [], {i: places_of(scope.tree.keys[i], matrices[i]) for i in views}
         for index, owners in devices.owners.items():

@@ -93,12 +93,18 @@ class Devices:
             return _broadcast(value, like, self._mesh, tuple(shape), split)
         return as_varying(own_shard(jnp.broadcast_to(value, shape), split), mesh_axes_of(split))
 
-    def spread(self, state: Sharded, shape: Sequence[int], index: int, like: Any) -> Sharded:
-        """A state that several of a leaf's blocks share, with a copy for each of them."""
-        whole, split = state.array, self.state_split(index, shape)
-        for axis, axes in enumerate(() if self._is_global else state.split):
+    def shared(
+        self, state: Sharded, shape: Sequence[int], each: Sequence[int], index: int
+    ) -> Sharded:
+        """A state of `shape` on the owners of all blocks that share it. Unshared, it has `each`."""
+        pairs = zip(self.state_split(index, each), shape, strict=True)
+        split = tuple(axes if size > 1 else () for axes, size in pairs)
+        whole = state.array
+        if self._is_global or split == state.split:
+            return Sharded(whole, split)
+        for axis, axes in enumerate(state.split):
             whole = gathered(whole, axes, axis) if axes else whole
-        return Sharded(self.repeated(whole, shape, split, like), split)
+        return Sharded(own_shard(whole, split), split)
 
     def map(self, function: BlockFunction, works: list[Work]) -> list[Work]:
         """Apply `function` to each block, on the block's owner."""

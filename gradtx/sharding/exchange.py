@@ -121,9 +121,19 @@ class Route:
         sent = _rearranged(lambda xs: self._sent(list(map(self.strips, xs)), split), shards)
         return _shared(sent, self.spare)
 
-    def send_state(self, states: Sequence[Sharded]) -> _Moved:
+    def _for_each_block(self, state: jax.Array, part: int) -> jax.Array:
+        """A state that blocks share is copied only here, so that few copies exist at once."""
+        shape = list(state.shape)
+        for axis in (self.rank - 2, self.rank - 1):
+            shape[axis] = self.matrices.grids[part][axis] // (
+                self.devices if self.home == axis else 1
+            )
+        return jnp.broadcast_to(state, shape)
+
+    def send_state(self, states: Sequence[Sharded], part: int) -> _Moved:
         split = ((), (), *states[0].split[self.rank :])
         shards = [as_varying(each.array, mesh_axes_of(each.split)) for each in states]
+        shards = [self._for_each_block(shard, part) for shard in shards]
         sent = _rearranged(lambda xs: self._sent(list(map(self._state_strips, xs)), split), shards)
         is_replicated = self.home is None and not any(split)
         return _shared(_shared(sent, self.owners.cuts if is_replicated else ()), self.spare)
@@ -134,7 +144,10 @@ def exchange(function: BlockFunction, works: list[Work], mesh_axes: MeshAxes) ->
     first, route = works[0], Route(works[0], mesh_axes)
     operands = [route.send(each) for each in zip(*(work.operands for work in works), strict=True)]
     states = [
-        {name: route.send_state([work.states[part][name] for work in works]) for name in fields}
+        {
+            name: route.send_state([work.states[part][name] for work in works], part)
+            for name in fields
+        }
         for part, fields in enumerate(first.states)
     ]
     result, new = _on_strips(
