@@ -117,9 +117,11 @@ _TEXT, _FIRST = ("transformer", "wide", "llama"), ("transformer", "mlp", "convne
 _LARGER = (8, 64, 256)
 METHODS = {
     "Recipe": Method(recipe, FACTORS),
-    "Recipe in half the steps": Method(recipe, (64,), share=0.5, workloads=_TEXT),
     "Recipe with Shampoo": Method(
         functools.partial(recipe, method="shampoo"), (64, 128, 256), workloads=_TEXT
+    ),
+    "Recipe with Shampoo in half the steps": Method(
+        functools.partial(recipe, method="shampoo"), (64,), share=0.5, workloads=_TEXT
     ),
     "Recipe with Muon": Method(
         functools.partial(recipe, method="muon"), (64,), workloads=("vit", "diffusion")

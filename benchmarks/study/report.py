@@ -22,8 +22,8 @@ SHOWN = {
     "mlp": ("MLP: test accuracy, %", (82, 91)),
     "convnet": ("Convolutional net: test accuracy, %", (86.5, 93)),
     "autoencoder": ("Autoencoder: test error", (30, 7)),
-    "vit": ("Vision transformer (held out): test accuracy, %", (80, 90)),
-    "diffusion": ("Diffusion model (held out): test loss", (0.5, 0.3)),
+    "vit": ("Vision transformer (held out): test accuracy, %", (84, 88)),
+    "diffusion": ("Diffusion model (held out): test loss", (0.41, 0.36)),
 }
 CURVES = ("Recipe", "Optax AdamW", "Optax Muon", "LAMB", "LARS", "AdaScale")
 
