@@ -37,6 +37,7 @@ VALID = {name: cases[0] for name, cases in (TRANSFORMS | SCHEDULES).items()} | {
     "orthogonalise": (),
     "shampoo": (0.1,),
     "scale_by_shampoo": (),
+    "scale_by_whitened_muon": (),
     "large_batch_optimizer": (64, 100),
     "adascale": (0.1, 8),
     "track_noise": (),

@@ -126,6 +126,7 @@ def test_equinox_steps_as_a_plain_dict_does(name):
         "orthogonalise": gradtx.orthogonalise(**told),
         "shampoo": gradtx.shampoo(RATE, eps=0.01, weight_decay=0.1, block_size=4, **told),
         "scale_by_shampoo": gradtx.scale_by_shampoo(eps=0.01, **told),
+        "scale_by_whitened_muon": gradtx.scale_by_whitened_muon(block_size=4, **told),
         "large_batch_optimizer": gradtx.large_batch_optimizer(1024, 10, **told),
     }.get(name, tx)
     expected = gradtx.apply_updates(params, first_update(tx, params, by_path(grads)))
