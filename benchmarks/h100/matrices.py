@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import jax
+
 import gradtx
 from benchmarks import decoder
 from benchmarks.h100 import fsdp
@@ -16,7 +18,9 @@ CASES = {
 METHODS = {
     "Muon": lambda stacked: _clipped(gradtx.muon(1e-3, weight_decay=0.1, stacked=stacked)),
     "Shampoo": lambda stacked: _clipped(gradtx.shampoo(1e-3, weight_decay=0.1, stacked=stacked)),
-    "Recipe": lambda stacked: gradtx.large_batch_optimizer(2048, 10_000),
+    "Recipe": lambda stacked: gradtx.large_batch_optimizer(
+        2048, 10_000, method="shampoo", stacked=stacked
+    ),
 }
 
 
@@ -38,10 +42,7 @@ def cost(name: str, method: str) -> Cost:
     batch = fsdp.batch_of(case)
     plan, gradients = dp.plan(shapes, batch), TOKENS_A_STEP / (case.devices * decoder.TOKENS)
     share = plan.optimizer_flops / (gradients * plan.gradient_flops)
-    return Cost(
-        fsdp.cost_of(dp.lower(dp.init(shapes, batch=batch), batch), case)._replace(peak=plan.peak),
-        share,
-    )
+    return Cost(fsdp.cost_of(dp.lower(jax.eval_shape(dp.init, shapes), batch), case), share)
 
 
 def report() -> str:

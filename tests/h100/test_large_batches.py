@@ -101,5 +101,5 @@ def test_the_recipes_default_is_cheap_by_peak_rates_and_has_no_conditional():
         text = dp.lower(state, batch).compile().as_text()
     assert instances(state.opt_state, gradtx.states.WhitenedMuonState)
     assert plan.optimizer_share <= 0.2
-    assert plan.peak <= 22e9
+    assert plan.peak <= 20e9  # Shampoo's is 20.8 GB
     assert all(each.kind != "conditional" for each in operations(text))
