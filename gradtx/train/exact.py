@@ -58,14 +58,13 @@ def split_loss(traces: Traces, loop: Loop, size: int) -> Split:
         carried = running_averages(zones, state, traces.losses(graph))
     if objective.is_auto:
         _refuse_dependence(objective.caller, graph, statistics)
-    split = Split(
+    return Split(
         zones,
         functools.partial(traces.at_other_size, part, loop.manual),
         losses=traces.losses(graph),
         carried=carried,
         is_batch_at_hand=not objective.mapped_axes,
     )
-    return split
 
 
 def _refuse_dependence(caller: str, graph: Graph, statistics: set[Node]) -> None:
@@ -94,7 +93,8 @@ def exact(
         graph, _ = traced(functools.partial(tail.cotangents, scale), split.total_types())
         first = used_inputs(graph)
         known = stages.forward(first)
-        cotangents = run_graph(graph, [known.get(index) for index in everything])
+        totals: list[Any] = [known.get(index) for index in everything]  # None if it is not read
+        cotangents = run_graph(graph, totals)
         sums, stacked = stages.backward(cotangents, known)
         known |= stages.joined(stacked)
         outputs, direct, _ = tail.finish(scale, [known[index] for index in everything], ())
@@ -104,9 +104,18 @@ def exact(
         outputs, direct, cotangents = tail.finish(scale, list(known.values()), split.live)
         sums, _ = stages.backward(cotangents, known)
     if loop.objective.measures_noise and direct and not split.live:
-        raise Unsplittable("no example has a gradient of its own, so there is no noise to measure")
+        raise Unsplittable(
+            "the gradient is not a sum over the examples, so there is no noise between them to "
+            "measure"
+        )
     if tail.axes:
-        refuse_different_tails(loop.objective, split, outputs[: len(split.loss.wanted)])
+
+        def terms_with(apply: Apply) -> Sequence[jax.Array]:
+            if not split.has_pure_loss:
+                return outputs[: len(split.loss.wanted)]
+            return split.finish(split.loss, stages.arrays, [known[i] for i in everything], apply)
+
+        refuse_different_tails(loop.objective, split, terms_with)
     largest = dict(sorted(split.whole_arrays(), key=lambda item: item[1]))
     return Accumulated(
         results=tail.results(outputs, stacked, sums),

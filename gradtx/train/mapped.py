@@ -1,13 +1,16 @@
 """Under `pmap` or `shard_map`, whether a loss is written for one device or for the whole batch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base.dtypes import is_key
 from gradtx.jaxprs.equations import named_axes, user_line
+from gradtx.jaxprs.graph import Node
+from gradtx.jaxprs.interpreter import Apply, bind
 from gradtx.jaxprs.split import Split
 from gradtx.train.objective import Objective
 from gradtx.train.tracing import Traces
@@ -29,24 +32,36 @@ def has_collectives(objective: Objective, traces: Traces, size: int) -> bool:
     return False
 
 
-def refuse_different_tails(objective: Objective, split: Split, terms: Sequence[jax.Array]) -> None:
+def refuse_different_tails(
+    objective: Objective, split: Split, terms_with: Callable[[Apply], Sequence[jax.Array]]
+) -> None:
     """Refuse a loss that combines the whole batch's sums with a value of one device's own.
 
     `shard_map` shows such a value in its type. `pmap` does not, so there the losses are compared.
+    `terms_with(apply)` computes the loss's terms from the joined sums.
     """
-    axes, stage = objective.mapped_axes, split.loss
-    outer = [x.constant for x in stage.constants if isinstance(x.constant, jax.core.Tracer)]
+    axes, constants = objective.mapped_axes, (x.constant for x in split.loss.constants)
+    outer = [x for x in constants if isinstance(x, jax.core.Tracer) and not is_key(x)]
     refuse = functools.partial(_refuse, objective.caller)
-    if any(varying_axes(x) & set(axes) for x in outer if not is_key(x)):
+    if any(varying_axes(x) & set(axes) for x in outer):
         refuse()
-    # Each device may have its own key, and then its own loss.
-    draws = any(node.name.startswith("random_") for node in filter(None, stage.steps))
-    if outer and not draws and not varying_axes(as_varying(jnp.zeros(()), axes)):
+    if outer and not varying_axes(as_varying(jnp.zeros(()), axes)):
+        terms = terms_with(_with_fixed_keys)
         losses = jax.lax.stop_gradient(jnp.stack([x.astype(jnp.float32) for x in terms]))
         least, most = jax.lax.pmin(losses, axes), jax.lax.pmax(losses, axes)
         # An accelerator may sum in another order on each device.
         differ = (most - least > 1e-4 * jnp.abs(losses).sum()).any()
         jax.lax.cond(differ, lambda: jax.debug.callback(refuse), lambda: None)
+
+
+def _with_fixed_keys(node: Node, args: list[Any]) -> list[Any]:
+    """Each device may have a key of its own, and that difference is no mistake."""
+
+    def fixed(key: jax.Array) -> jax.Array:
+        zeros = jnp.zeros_like(jax.random.key_data(key))
+        return jax.random.wrap_key_data(zeros, impl=jax.random.key_impl(key))
+
+    return bind(node, [fixed(x) if is_key(x) else x for x in args])
 
 
 def _refuse(caller: str) -> None:

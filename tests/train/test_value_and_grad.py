@@ -235,6 +235,24 @@ def test_a_size_summed_over_the_devices_is_the_whole_batch_size(microbatches):
     np.testing.assert_allclose([loss[0], grad[0]], [2 * x.mean(), x.mean()], rtol=1e-6)
 
 
+@pytest.mark.parametrize("new_key", [jax.random.key, jax.random.PRNGKey])
+def test_pmap_tells_a_devices_own_count_from_its_own_key(new_key):
+    def step(x, count_of):
+        count = count_of(jnp.sum(x > 2, dtype=float))
+        key = jax.random.fold_in(new_key(0), jax.lax.axis_index("data"))
+
+        def loss_fn(w, x):
+            return jnp.sum(w * x) / count + jax.random.normal(key)
+
+        return gradtx.value_and_grad(loss_fn, "data")(2.0, x)[1]
+
+    x = np.arange(4.0 * jax.device_count(), dtype=np.float32)
+    grad = _pmapped(lambda x: step(x, lambda own: jax.lax.psum(own, "data")), x)
+    np.testing.assert_allclose(grad, x.sum() / (x > 2).sum(), rtol=1e-6)
+    with pytest.raises(Exception, match="differs between the devices"):
+        jax.block_until_ready(_pmapped(lambda x: step(x, lambda own: own), x))
+
+
 def test_pmap_refuses_a_closed_over_count_only_if_it_differs_between_the_devices():
     def step(x, count_of):
         count = count_of(jnp.sum(x > 2, dtype=float))
