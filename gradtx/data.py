@@ -32,7 +32,8 @@ def batch_size_of(caller: str, batch: PyTree) -> int:
     if len(total) > 1:
         counts = " but ".join(f'"{path}" has {count}' for count, path in total.items())
         raise ValueError(
-            f"{caller}: the leaves differ in examples: {counts}. Put examples on axis 0."
+            f"{caller}: the leaves differ in their number of examples: {counts}. Put examples on "
+            "axis 0 of every leaf."
         )
     raise ValueError(f"{caller}: the batch has no examples.")
 

@@ -29,8 +29,9 @@ class Checkpoint(NamedTuple):
 def _prepare() -> None:
     checks.require(
         threading.main_thread().is_alive(),
-        "Python is shutting down, and has stopped the thread pools that checkpoints need. Save in "
-        "a finally block and not through atexit, and join a training thread.",
+        "Python is shutting down, and has stopped the thread pools that checkpoints need. Save "
+        "in a finally block and not through atexit. If you train in a thread, join it before the "
+        "program ends.",
     )
     import_extra("orbax.checkpoint", "checkpoint")
     saves.wait()

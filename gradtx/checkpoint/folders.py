@@ -100,7 +100,8 @@ def restorable(directory: epath.Path) -> list[Folder]:
         and not any(re.fullmatch(r"checkpoint_\d+", path.name) for path in steps)
         and not any((path / sign).exists() for path in steps for sign in _SIGNS_OF_ORBAX),
         f"{directory} holds a run that Orbax or Flax saved, or a renamed checkpoint. Read it with "
-        "what wrote it, and continue with gradtx.save. To start afresh, use another directory.",
+        "the library that wrote it, and then call gradtx.save. To start afresh, use another "
+        "directory.",
     )
     return []
 

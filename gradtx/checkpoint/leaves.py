@@ -36,9 +36,14 @@ def leaves_of(tree: FlatTree) -> dict[Keys, Any]:
             kind = f"an array of {leaf.dtype}" if is_array(leaf) else f"a {type(leaf).__name__}"
             raise TypeError(
                 f'{checks.caller()}: "{"/".join(keys)}" is {kind}, not an array of numbers, a '
-                "string or bytes. Pass only those, as nnx.state or equinox.partition give them."
+                "string or bytes. For a model, pass the arrays that nnx.state or "
+                "equinox.partition return."
             )
-        checks.require(not checks.is_traced(leaf), "it cannot be called under jit.")
+        checks.require(
+            not checks.is_traced(leaf),
+            "it cannot be called under jit. Return the state from the jitted function, and make "
+            "this call outside it.",
+        )
         refuse_donated(checks.caller(), leaf)
     return leaves
 
@@ -63,7 +68,10 @@ def _as_bytes(leaf: Any) -> tuple[str, bytes] | None:
 
 def _on_host(leaf: Any, keys: Keys) -> Snapshot:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        raise TypeError(f'{checks.caller()}: "{"/".join(keys)}" is only a shape, with no values.')
+        raise TypeError(
+            f'{checks.caller()}: "{"/".join(keys)}" is only a shape, with no values. '
+            "Save a state of real arrays, and not one that dp.init made from shapes."
+        )
     if text := _as_bytes(leaf):
         dtype, value = text[0], np.frombuffer(text[1], np.uint8)
     else:
@@ -195,7 +203,11 @@ def _cast(number: np.ndarray, dtype: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         cast = number.astype(dtype)
     fits = cast == number if _kind(dtype) is jnp.integer else np.isinf(cast) == np.isinf(number)
-    checks.require(fits, f"the stored number {number} does not fit the target's {dtype}.")
+    checks.require(
+        fits,
+        f"the stored number {number} does not fit the target's {dtype}. Give the target a wider "
+        "dtype, or a Python number.",
+    )
     return cast
 
 

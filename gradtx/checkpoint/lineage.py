@@ -51,9 +51,9 @@ def continues_latest(directory: epath.Path, step: int | None) -> bool:
         return origin is not None
     checks.require(
         step > latest.step or (origin and (origin.step or 0) <= step),
-        f"{directory} has a checkpoint of step {latest.step}, and this run is at step {step} "
-        "without having restored one from that step or before. Saving would remove the other "
-        "run's checkpoints. Call gradtx.restore first, or give this run another directory.",
+        f"{directory} already has a checkpoint of step {latest.step}, but this run is at step "
+        f"{step} and did not restore from there. Saving would remove the other run's checkpoints. "
+        "Call gradtx.restore first, or give this run another directory.",
     )
     return True
 

@@ -56,7 +56,11 @@ def preempted(step: checks.Whole) -> bool:
     skipped = _notice.last_step is not None and step > _notice.last_step + 1
     _notice.steps_seen += step != _notice.last_step
     _notice.last_step, _notice.gaps = step, _notice.gaps + 1 if skipped else 0
-    checks.require(_notice.gaps < 2, "call it at every step, not only when a save is due.")
+    checks.require(
+        _notice.gaps < 2,
+        "it was called for only some steps, so the processes could stop too late. Call it at "
+        "every step, not only when a save is due.",
+    )
     if jax.distributed.is_initialized():
         # JAX's service stops at exactly the largest number reported so far plus 1. For a signal
         # before the first call that is 1, which a resumed run's own steps would never reach.

@@ -91,7 +91,8 @@ def _advising(folder: epath.Path, way_out: str) -> Iterator[None]:
     except (Damage, format_1.Unreadable) as error:
         if _is_gone(folder):
             raise FileNotFoundError(
-                f"restore: the run that writes {folder} removed it while it was being read."
+                f"restore: the run that writes {folder} removed it while it was being read. "
+                "Restore the latest checkpoint, or give that run a larger keep."
             ) from error
         raise OSError(
             f"restore: {folder} is damaged or truncated. {way_out} Cause: {error}."
@@ -190,8 +191,9 @@ def _match(
             continue
         checks.require(
             len(versions) == 1 or (len(versions) == jax.process_count() and not target.is_global),
-            f'"{path}" in {folder} had its own value on each of {len(versions)} processes. Restore '
-            "it on as many, into a value on the host, or leave it out and pass partial=True.",
+            f'"{path}" in {folder} had its own value on each of {len(versions)} processes. Leave '
+            f"it out of the target and pass partial=True. To read it, use {len(versions)} "
+            "processes and a NumPy or Python value as its target.",
         )
         entries.append(entry := versions[jax.process_index() % len(versions)])
         if not target.takes(entry.dtype, entry.shape, entry.weak):

@@ -215,7 +215,10 @@ class Save:
             reader = arrays.Reader(folder / folders.ARRAYS)
             reader.verify([(entries[position], boxes) for position, boxes in written])
         except manifest.Damage as damage:
-            raise OSError(f"save: {folder} does not read back as written: {damage}.") from damage
+            raise OSError(
+                f"save: {folder} does not read back as written: {damage}. The older "
+                "checkpoints were kept. Check the storage, and save again."
+            ) from damage
 
     def _discard(self) -> None:
         # The save's own error is the one to raise. A full disk has no room to renew the lease.

@@ -115,7 +115,7 @@ class Comparison:
             else:
                 self.is_identical = False
 
-    def _are_proportional(self, whole: Any, sample: Any) -> bool:
+    def _are_proportional(self, whole: int, sample: int) -> bool:
         return whole * self.sizes.sample == sample * self.sizes.whole
 
     def fits(self, *values: Value) -> bool:

@@ -61,11 +61,11 @@ def zero_covariances(matrices: Matrices, dtype: Any) -> Covariances:
 
 def run_with_probes(
     graph: Graph,
-    arrays: Sequence[Any],
+    arrays: Sequence[jax.Array],
     probes: Mapping[int, Covariances],
     matrices: Mapping[int, Matrices],
     batch: Iterable[int],
-) -> list[Any]:
+) -> list[jax.Array]:
     """The graph's outputs. The keys and `batch` are positions among its inputs."""
     sites = collections.defaultdict(list)
     given: dict[Key, Any] = {(x, None): y for x, y in zip(graph.inputs, arrays, strict=True)}
@@ -127,7 +127,7 @@ def _sites(product: Product, matrices: Matrices, probes: Covariances) -> Iterato
         if positions is not None and positions.size == math.prod(shape[a] for a in axes) > 1:
             # Inside these scans, the interpreter slices an array that it is given.
             stacked: dict[Key, jax.Array] = {
-                (Value(None, scans), None): _taken(x.reshape(-1, *x.shape[-3:]), layers, 0)
+                (Value(jax.typeof(x), scans), None): _taken(x.reshape(-1, *x.shape[-3:]), layers, 0)
                 for x in own
             }
             yield _Site(product, is_data, np.argsort(positions, None), parts, stacked)
@@ -140,7 +140,7 @@ def _taken(x: jax.Array, indices: np.ndarray, axis: int) -> jax.Array:
     return jnp.take(x, indices, axis)
 
 
-def _probed(sites: Sequence[_Site], args: list[Any]) -> list[Any]:
+def _probed(sites: Sequence[_Site], args: list[jax.Array]) -> list[jax.Array]:
     node = sites[0].product.node
     operands, probes = args[: len(node.inputs)], args[len(node.inputs) :]
     # The weight is left out, or the backward pass would have to keep it gathered.

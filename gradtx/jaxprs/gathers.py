@@ -53,7 +53,7 @@ class Gathering:
         for node in graph.nodes:
             self._origins.update(zip(node.outputs, self._follow(node), strict=True))
 
-    def __call__(self, node: Node, args: list[Any]) -> list[Any]:
+    def __call__(self, node: Node, args: list[jax.Array]) -> list[jax.Array]:
         if node in self._uses:
             return self._use(node, args)
         if node.name != "sharding_constraint":
@@ -96,7 +96,7 @@ class Gathering:
         follow = functools.partial(_followed, node, node.inputs[largest].shape)
         return [weights[largest].changed(functools.partial(follow, x.shape)) for x in node.outputs]
 
-    def _use(self, node: Node, args: list[Any]) -> list[Any]:
+    def _use(self, node: Node, args: list[jax.Array]) -> list[jax.Array]:
         weights = self._uses[node]
         splits = {
             index: weight.gathered or ()
@@ -106,7 +106,7 @@ class Gathering:
         # Scattered straight into shards, a lookup's gradient would gather the whole batch.
         gather = _pin if node.name == "gather" else _gather
 
-        def use(*shards: jax.Array) -> list[Any]:
+        def use(*shards: jax.Array) -> list[jax.Array]:
             # Pinned as a shard first, or the compiler may gather it before its cast.
             whole = {
                 index: gather(

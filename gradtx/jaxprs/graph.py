@@ -12,11 +12,12 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.source_info_util import SourceInfo
 
 from gradtx.base.dtypes import is_trainable
 from gradtx.jaxprs.equations import Program, bodies_of, has_side_effects, is_library, shape_of
@@ -38,7 +39,7 @@ class Value:
         links: For an array at a scan's boundary, those that it takes its value from.
     """
 
-    aval: Any
+    aval: jax.core.ShapedArray
     blocks: tuple["Block", ...] = ()
     node: "Node | None" = None
     constant: Any = None
@@ -71,7 +72,7 @@ class Node:
 
     name: str
     eqn: JaxprEqn
-    source: source_info_util.SourceInfo
+    source: SourceInfo
     blocks: tuple["Block", ...]
     inputs: list[Value]
     outputs: list[Value] = dataclasses.field(default_factory=list)
@@ -146,12 +147,13 @@ class Graph:
         before = reachable(passing(losses), lambda value: passing(value.sources))
         return before & reachable(weights, lambda value: passing(self._users.get(value, ())))
 
-    def _value(self, aval: Any, **fields: Any) -> Value:
-        self.values.append(Value(aval, **fields))
+    def _value(self, aval: jax.core.AbstractValue, **fields: Any) -> Value:
+        # Tokens and Refs have other types, so a shape is read with `shape_of`.
+        self.values.append(Value(cast(jax.core.ShapedArray, aval), **fields))
         return self.values[-1]
 
     def _add(
-        self, program: Program, inputs: Sequence[Value], blocks: tuple[Block, ...], call: Any
+        self, program: Program, inputs: Sequence[Value], blocks: tuple[Block, ...], call: SourceInfo
     ) -> list[Value]:
         """Add a program's equations to the innermost block, and return its results."""
         jaxpr: Any = getattr(program, "jaxpr", program)
@@ -159,7 +161,7 @@ class Graph:
         for var, const in zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True):
             known[var] = self._value(var.aval, constant=const)
 
-        def read(atoms: Iterable[Any]) -> list[Value]:
+        def read(atoms: Iterable[Var | Literal]) -> list[Value]:
             return [
                 self._value(x.aval, constant=x.val) if isinstance(x, Literal) else known[x]
                 for x in atoms
@@ -185,7 +187,7 @@ class Graph:
         return node
 
     def _add_equation(
-        self, eqn: JaxprEqn, inputs: list[Value], blocks: tuple[Block, ...], source: Any
+        self, eqn: JaxprEqn, inputs: list[Value], blocks: tuple[Block, ...], source: SourceInfo
     ) -> list[Value]:
         name, no_call = eqn.primitive.name, source_info_util.new_source_info()
         if name in _CALLS:
@@ -214,7 +216,7 @@ class Graph:
         return node.outputs
 
     def _constrained(
-        self, values: list[Value], shardings: Any, blocks: tuple[Block, ...], source: Any
+        self, values: list[Value], shardings: Any, blocks: tuple[Block, ...], source: SourceInfo
     ) -> list[Value]:
         """A jitted call's own shardings, as constraints that outlast its being written out."""
         values = list(values)

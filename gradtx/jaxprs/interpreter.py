@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
+from jax.typing import ArrayLike
 
 from gradtx.base import PyTree
 from gradtx.jaxprs.graph import Block, Graph, Node, Remat, Scan, Value
@@ -31,7 +32,7 @@ from gradtx.tree.shards import as_varying, varying_axes
 # An array in some form, such as a microbatch's rows of it. The form None is the array itself.
 type Key = tuple[Any, Hashable]
 type Arrays = collections.ChainMap[Key, Any]
-type Apply = Callable[[Node, list[Any]], list[Any]]
+type Apply = Callable[[Node, list[jax.Array]], list[jax.Array]]
 
 
 class Step(NamedTuple):
@@ -43,7 +44,7 @@ class Step(NamedTuple):
     node: Node | None
     needs: Sequence[Key]
     gives: Sequence[Key]
-    run: Callable[..., list[Any]] | None = None
+    run: Callable[..., list[jax.Array]] | None = None
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def context_of(node: Node) -> Iterator[None]:
         yield
 
 
-def bind(node: Node, args: Sequence[Any], **changed: Any) -> list[Any]:
+def bind(node: Node, args: Sequence[jax.Array], **changed: Any) -> list[jax.Array]:
     """Run a node's equation, with changed parameters."""
     eqn = node.eqn
     with context_of(node):
@@ -67,7 +68,7 @@ def bind(node: Node, args: Sequence[Any], **changed: Any) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def _varying_alike(node: Node, args: Sequence[Any]) -> Sequence[Any]:
+def _varying_alike(node: Node, args: Sequence[jax.Array]) -> Sequence[Any]:
     """A device's rows of a constant differ between devices, where the traced constant did not."""
     new = {
         axis
@@ -149,7 +150,7 @@ class Stage:
         lengths: Mapping[Scan, int] = {},
         twins: Mapping[Node, Node] = {},
         tap: Tap | None = None,
-    ) -> list[Any]:
+    ) -> list[jax.Array]:
         """Each step runs as `run(context, arrays)`.
 
         `lengths` replace those of some scans. A block runs on the mesh of its twin, if it has one.
@@ -160,7 +161,7 @@ class Stage:
         return _read(arrays, self.wanted)
 
 
-def _read(arrays: Arrays, keys: Iterable[Key]) -> list[Any]:
+def _read(arrays: Arrays, keys: Iterable[Key]) -> list[jax.Array]:
     return [arrays[key] for key in keys]
 
 
@@ -194,7 +195,7 @@ class _Run:
     def _remat(self, remat: Remat, arrays: Arrays) -> None:
         keys: list[Key] = []
 
-        def body() -> list[Any]:
+        def body() -> list[jax.Array]:
             self.nodes(remat.body, own := arrays.new_child())
             wanted = {*self._stage.wanted, *self._kept_in(remat)}
             keys[:] = [k for k in own.maps[0] if k in wanted or k[0] in remat.outputs]
@@ -221,11 +222,13 @@ class _Run:
         length = self._lengths.get(scan, params["length"])
         # Each key of the carry, with those of its first and its next value.
         carries |= {key: (key, key) for key in self._kept_in(scan)}
-        inputs = dict(zip(sliced, _read(arrays, sliced.values()), strict=True))
+        inputs: dict[Key, ArrayLike] = dict(
+            zip(sliced, _read(arrays, sliced.values()), strict=True)
+        )
         if self._kept_in(scan):
             inputs[scan, None] = np.arange(length, dtype=np.int32)
 
-        def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        def body(carry: list[Any], slices: list[Any]) -> tuple[list[jax.Array], list[jax.Array]]:
             own = arrays.new_child(dict(zip([*carries, *inputs], carry + slices, strict=True)))
             if self._tap:
                 self._tap(scan, own)
@@ -254,7 +257,7 @@ def run_nodes(
     wanted: Sequence[Value],
     effects: Iterable[Node] = (),
     apply: Apply = bind,
-) -> list[Any]:
+) -> list[jax.Array]:
     """Compute `wanted` from `given` as traced, but with `apply(node, arrays)` for each node."""
     stage = Stage(
         nodes,
@@ -265,7 +268,7 @@ def run_nodes(
     return stage({(value, None): array for value, array in given.items()}, apply)
 
 
-def run_graph(graph: Graph, arrays: Sequence[Any], apply: Apply = bind) -> list[Any]:
+def run_graph(graph: Graph, arrays: Sequence[jax.Array], apply: Apply = bind) -> list[jax.Array]:
     given = dict(zip(graph.inputs, arrays, strict=True))
     return run_nodes(graph.body, given, graph.outputs, graph.effects, apply)
 

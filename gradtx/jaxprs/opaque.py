@@ -100,7 +100,9 @@ def joins_of(
     return {x: join for x, join in joins.items() if x not in axes}
 
 
-def _bodies(node: Node, twin: Node) -> list[tuple[Any, Sequence[Value], Sequence[Any]]]:
+def _bodies(
+    node: Node, twin: Node
+) -> list[tuple[Sequence[Program], Sequence[Value], Sequence[Value | None]]]:
     """Each body with its twin, and the node's arrays that are its inputs and its outputs."""
     own, other = (each.eqn.params for each in (node, twin))
     programs = own[BODIES[node.name]], other[BODIES[node.name]]
@@ -151,8 +153,8 @@ def _joins(
 def derivative(node: Node, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
     """Trace a node's `vjp`. Its results are these outputs, and these inputs' cotangents."""
 
-    def pulled_back(args: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
-        def chosen(varied: dict[int, Any]) -> list[Any]:
+    def pulled_back(args: list[jax.Array], cotangents: list[jax.Array]) -> tuple[Any, Any]:
+        def chosen(varied: dict[int, Any]) -> list[jax.Array]:
             results = bind(node, [varied.get(i, arg) for i, arg in enumerate(args)])
             return [results[i] for i in outputs]
 

@@ -1,8 +1,7 @@
 """A graph with every body written out, for analyses that only read it."""
 
-from typing import Any
-
 from jax.extend.core import JaxprEqn
+from jax.extend.source_info_util import SourceInfo
 
 from gradtx.jaxprs.graph import Block, Graph, Value
 from gradtx.jaxprs.opaque import BODIES
@@ -12,7 +11,7 @@ class OpenGraph(Graph):
     """It cannot be run: a branch's result is linked to those of all branches, and so on."""
 
     def _add_equation(
-        self, eqn: JaxprEqn, inputs: list[Value], blocks: tuple[Block, ...], source: Any
+        self, eqn: JaxprEqn, inputs: list[Value], blocks: tuple[Block, ...], source: SourceInfo
     ) -> list[Value]:
         name = eqn.primitive.name
         if name not in BODIES:

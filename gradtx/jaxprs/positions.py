@@ -22,7 +22,7 @@ from gradtx.tree.shards import as_varying, varying_axes
 _KEEP_VALUES = ("broadcast_in_dim", "convert_element_type", "pvary", "reshape", "squeeze")
 
 # Computes a node for a microbatch, given its first example's position and the result's width.
-type Run = Callable[[Any, Fraction, Sequence[Any]], list[Any]]
+type Run = Callable[[jax.Array, Fraction, Sequence[jax.Array]], list[jax.Array]]
 
 
 def is_zero(value: Value) -> bool:
@@ -75,7 +75,7 @@ def with_own_rows(node: Node, comparison: Comparison, column: int) -> Run:
     indices = node.inputs[1]
     count = indices.shape[-1] - 1
 
-    def run(first: Any, width: Fraction, args: Sequence[Any]) -> list[Any]:
+    def run(first: jax.Array, width: Fraction, args: Sequence[jax.Array]) -> list[jax.Array]:
         twin, shape = comparison.twins[node], (*comparison.part_shape(indices)[:-1], 1)
         columns = list(args[1 : 1 + count])
         with context_of(twin):
@@ -87,7 +87,9 @@ def with_own_rows(node: Node, comparison: Comparison, column: int) -> Run:
     return run
 
 
-def _positions(value: Value, comparison: Comparison, first: Any, width: Fraction) -> jax.Array:
+def _positions(
+    value: Value, comparison: Comparison, first: jax.Array, width: Fraction
+) -> jax.Array:
     """The indices of a microbatch's entries along the whole example axis, in an array's shape."""
     sizes, shape = comparison.sizes, comparison.part_shape(value)
     index = jax.lax.broadcasted_iota(jnp.uint32, shape, comparison.axes[value])
@@ -99,7 +101,7 @@ def _positions(value: Value, comparison: Comparison, first: Any, width: Fraction
 
 
 def iota(node: Node, comparison: Comparison) -> Run:
-    def run(first: Any, width: Fraction, args: Sequence[Any]) -> list[Any]:
+    def run(first: jax.Array, width: Fraction, args: Sequence[jax.Array]) -> list[jax.Array]:
         with context_of(comparison.twins[node]):
             (result,) = node.outputs
             return [_positions(result, comparison, first, width).astype(result.aval.dtype)]
@@ -126,7 +128,7 @@ def draws(node: Node, comparison: Comparison) -> Run | None:
             index = index * np.uint32(result.shape[own]) + step
         return index
 
-    def run(first: Any, width: Fraction, args: Sequence[Any]) -> list[Any]:
+    def run(first: jax.Array, width: Fraction, args: Sequence[jax.Array]) -> list[jax.Array]:
         with context_of(comparison.twins[node]):
             row = flat_index(range(rank, axis)) * np.uint32(result.shape[axis])
             row = row + _positions(result, comparison, first, width)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from gradtx.base.dtypes import is_trainable
@@ -28,9 +29,11 @@ def flops(program: Program, *, is_weighted: bool = False) -> int:
         if name.startswith(KERNELS):
             continue
         if name in PRODUCTS:
-            operands: Any = [var.aval for var in eqn.invars[:2]]
-            weight = max(slowdown(x.dtype, params["precision"]) for x in operands)
-            own = _product_flops(eqn, operands[0], operands[1], eqn.outvars[0].aval)
+            left, right, result = (
+                cast(ShapedArray, x.aval) for x in (*eqn.invars[:2], *eqn.outvars)
+            )
+            weight = max(slowdown(x.dtype, params["precision"]) for x in (left, right))
+            own = _product_flops(eqn, left, right, result)
             total += round(own * weight) if is_weighted else own
         elif name == "shard_map":
             mesh = params["mesh"]
@@ -40,7 +43,9 @@ def flops(program: Program, *, is_weighted: bool = False) -> int:
     return total
 
 
-def _product_flops(eqn: JaxprEqn, left: Any, right: Any, result: Any) -> int:
+def _product_flops(
+    eqn: JaxprEqn, left: ShapedArray, right: ShapedArray, result: ShapedArray
+) -> int:
     if eqn.primitive.name == "ragged_dot_general":
         return 2 * left.size * result.shape[-1]
     numbers = eqn.params["dimension_numbers"]
@@ -60,7 +65,7 @@ def kernels_in(program: Program) -> tuple[str, ...]:
     return tuple(sorted(kind for kind in KERNELS if any(x.startswith(kind) for x in names)))
 
 
-def _has_float16(eqns: Iterable[Any]) -> bool:
+def _has_float16(eqns: Iterable[JaxprEqn]) -> bool:
     types = (var.aval for eqn in eqns for inner in with_nested(eqn) for var in inner.outvars)
     return any(getattr(aval, "dtype", None) == jnp.float16 for aval in types)
 
@@ -87,7 +92,7 @@ def _with_backward(node: Node, differentiated: set[Value]) -> list[JaxprEqn]:
     return list(derivative(node, inputs, outputs).eqns)
 
 
-def shardings_in(eqn: JaxprEqn) -> list[Any]:
+def shardings_in(eqn: JaxprEqn) -> list[jax.Array]:
     """The shardings and specs that an equation names, at any depth."""
     values = (x for inner in with_nested(eqn) for x in jax.tree.leaves(list(inner.params.values())))
     return [value for value in values if isinstance(getattr(value, "spec", value), jax.P)]

@@ -33,7 +33,7 @@ from gradtx.tree.shards import as_varying
 # In the loop, an array's form is the width at which it is cut, None if it is not, or one of these.
 _SHARE = "the microbatch's share of a total"
 _OWN = "as the function computes it on the microbatch alone"
-_MARK_IT = "If that code does keep the examples apart, wrap it in gradtx.per_example. "
+_MARK_IT = "If that code treats each example separately, wrap it in gradtx.per_example."
 
 
 class Unsplittable(Exception):
@@ -59,8 +59,8 @@ class Crossing(NamedTuple):
 class Prepared(NamedTuple):
     """What the loop gets from the data: arrays for every microbatch, and a row for each."""
 
-    shared: list[Any]
-    rows: list[Any]
+    shared: list[jax.Array]
+    rows: list[jax.Array]
 
 
 class Split:
@@ -123,14 +123,14 @@ class Split:
         values = (each.value for each in self.crossings)
         return [jax.ShapeDtypeStruct(x.stacked_shape, x.aval.dtype) for x in values]
 
-    def prepare(self, inputs: Sequence[Any]) -> Prepared:
+    def prepare(self, inputs: Sequence[jax.Array]) -> Prepared:
         """What the loop needs of the data. The rows are not yet cut into microbatches."""
         arrays = _in_ambient_mesh(self._data(self._given(inputs), bind))
         return Prepared(arrays[: len(self._shared)], arrays[len(self._shared) :])
 
     def part(
-        self, chosen: Sequence[int], inputs: Sequence[Any], data: Prepared, first: Any
-    ) -> tuple[list[Any], list[Any]]:
+        self, chosen: Sequence[int], inputs: Sequence[jax.Array], data: Prepared, first: jax.Array
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
         """Some crossings and the carried outputs, for the microbatch that starts at `first`."""
         keys = [*self._shared, *((each.value, each.form) for each in self.rows)]
         given = self._given(inputs, zip(keys, [*data.shared, *data.rows], strict=True))
@@ -153,17 +153,17 @@ class Split:
     def finish(
         self,
         stage: Stage,
-        inputs: Sequence[Any],
-        totals: Sequence[Any],
+        inputs: Sequence[jax.Array],
+        totals: Sequence[jax.Array],
         apply: Apply = bind,
         constants: Mapping[Value, Any] = {},
-    ) -> list[Any]:
+    ) -> list[jax.Array]:
         """Run `tail` or `loss` on the joined crossings, with any constants replaced."""
         arrays = dict(zip((each.value for each in self.crossings), totals, strict=True))
         others = (((value, None), x) for value, x in (arrays | dict(constants)).items())
         return _in_ambient_mesh(stage(self._given(inputs, others), apply))
 
-    def _given(self, inputs: Sequence[Any], others: Any = ()) -> dict[Key, Any]:
+    def _given(self, inputs: Sequence[jax.Array], others: Any = ()) -> dict[Key, Any]:
         # The loop is given the inputs that come before the batch's.
         own = zip(((x, None) for x in self.graph.inputs), inputs, strict=False)
         pairs = itertools.chain(own, others)
@@ -191,23 +191,27 @@ class Split:
         for node in self.graph.nodes:
             is_outside = node in stage.steps and self.zones.is_layer(node)
             if is_outside and any(map(self._grows, (*node.inputs, *node.outputs))):
-                raise Unsplittable(self._cause(node), _MARK_IT)
+                raise self._refusal(node)
 
-    def _cause(self, layer: Node) -> str:
-        node = self.zones[layer.outputs[0]].cause or layer
+    def _refusal(self, layer: Node) -> Unsplittable:
+        node, fix = self.zones[layer.outputs[0]].cause or layer, _MARK_IT
         marked = next((block for block in node.blocks if isinstance(block, Marked)), None)
         if marked in self._comparison.twins:
-            deed = "is under per_example, and gives a result with no entry for each example"
+            deed = "is inside per_example, but returns an array with no entry for each example"
+            fix = "Take sums and means over the batch outside per_example."
         elif not all(each in self._comparison.twins for each in (*node.blocks, node)):
-            deed = "traces to other operations at another batch size, as a loop over examples does"
+            deed = "runs other operations at each batch size, as a Python loop over examples does"
         elif node in self.zones.local and opaque.is_opaque(node):
-            deed = "gives a result that is no plain sum over the examples (divide it outside)"
+            deed = "has a result that is not a plain sum over the examples"
+            fix = "Return the sum from that function, and divide outside it."
         elif node in self.zones.local:
-            deed = "takes a statistic over the batch and gives it back to each example"
+            deed, fix = "computes a statistic over the batch and applies it to each example", ""
         else:
-            deed = f"mixes examples, or is not known to keep them apart ({node.name})"
-        lines = [user_line(each.source.traceback) for each in (node, layer)]
-        return f"{lines[0]} {deed}, so the layer at {lines[1]} would need the whole batch at once"
+            deed = f"may mix examples (in the operation {node.name})"
+        cause, place = (user_line(each.source.traceback) for each in (node, layer))
+        return Unsplittable(
+            f"{cause} {deed}, so the layer at {place} would need the whole batch at once", fix
+        )
 
     def _crossing(self, value: Value) -> Crossing | None:
         """How the tail gets an array from the loop, or None if it computes the array itself."""
@@ -240,7 +244,7 @@ class Split:
         carried = [self._key(self.graph.outputs[i], None, is_own=True) for i in self.carried]
         return Stage(self.graph.body, wanted + carried, self._in_loop)
 
-    def _key(self, value: Value, width: Any, *, is_own: bool = False) -> Key:
+    def _key(self, value: Value, width: Hashable, *, is_own: bool = False) -> Key:
         place = self.zones[value]
         if value in self._comparison.axes:
             return value, width
@@ -295,11 +299,15 @@ class Split:
         sizes, number = self._comparison.sizes, self._comparison.values[value].constant
         if sizes.part != sizes.sample:
             if (factor := self._comparison.count_per_example(value)) is None:
-                raise Unsplittable("a batch statistic needs more than one example a microbatch")
+                raise Unsplittable(
+                    "the model computes batch statistics, but each microbatch has only one example"
+                )
             number = np.asarray(factor * sizes.part, value.aval.dtype)
         return Step(None, [], [(value, _OWN)], lambda *_: [number])
 
-    def _run(self, node: Node, width: Width | None, first: Any, args: list[Any]) -> list[Any]:
+    def _run(
+        self, node: Node, width: Width | None, first: jax.Array, args: list[jax.Array]
+    ) -> list[jax.Array]:
         local, twin = self.zones.local.get(node), self._comparison.twins[node]
         if local and local.rule.run:
             assert width is not None
@@ -315,7 +323,9 @@ class Split:
         if sizes.part > 1 or "sum" in local.joins.values():
             line = user_line(node.source.traceback)
             raise Unsplittable(
-                f"{line} traces to other operations for a batch of {sizes.part}", _MARK_IT
+                f"{line} runs different operations for a microbatch of {sizes.part} than for the "
+                "whole batch",
+                _MARK_IT,
             )
         # One example traced differently, as with `squeeze()`, so the node runs on copies of it.
         ratios, unit = local.rule.ratios, local.unit or 0
@@ -336,7 +346,7 @@ class Split:
         return dict(zip(nodes, twins, strict=True)) if line_up else {}
 
 
-def _run_opaque(node: Node, first: Any, args: list[Any]) -> list[Any]:
+def _run_opaque(node: Node, first: jax.Array, args: list[jax.Array]) -> list[jax.Array]:
     if not isinstance(node, Marked):
         return bind(node, args)
     given = dict(zip(node.inputs, args, strict=True))
@@ -358,7 +368,7 @@ def is_marked_draw(node: Node) -> bool:
     return is_draw and any(isinstance(block, Marked) for block in node.blocks)
 
 
-def _with_own_draws(first: Any, node: Node, args: list[Any]) -> list[Any]:
+def _with_own_draws(first: jax.Array, node: Node, args: list[jax.Array]) -> list[jax.Array]:
     """Under `per_example` a draw's position is unknown, so each microbatch gets another key."""
     if is_marked_draw(node):
         keys = jax.vmap(jax.random.fold_in, (0, None))(args[0].ravel(), first)
@@ -375,7 +385,7 @@ def _as_traced(array: Any, value: Value) -> Any:
     return as_varying(array, tuple(value.aval.manual_axis_type.varying))
 
 
-def _in_ambient_mesh(arrays: Sequence[Any]) -> list[Any]:
+def _in_ambient_mesh(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The results of a function that made the mesh's axes Explicit, as its caller has them."""
     outer = set(jax.sharding.get_abstract_mesh().explicit_axes)
     return [

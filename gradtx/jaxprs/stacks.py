@@ -81,7 +81,7 @@ class Stacks:
             self.additions[layer.leaf] += math.prod(outer)
 
     def run(
-        self, arrays: Sequence[Any], sinks: Mapping[int, PyTree], add: Add, given: PyTree
+        self, arrays: Sequence[jax.Array], sinks: Mapping[int, PyTree], add: Add, given: PyTree
     ) -> tuple[list[Any], dict[int, PyTree]]:
         """The graph's outputs and the sinks, which are some of those weights'."""
         graph, keys = self._graph, [(self._weights[leaf], _SINK) for leaf in sinks]

@@ -27,7 +27,8 @@ def _trapezoid(
     decay = max(total - warmup, 0) if decay is None else decay
     checks.require(
         warmup + decay <= total,
-        f"warmup_steps={warmup} and decay_steps={decay} do not fit into total_steps={total}.",
+        f"warmup_steps={warmup} and decay_steps={decay} do not fit into total_steps={total}. "
+        "Lower one of them.",
     )
     fall = linear_schedule(peak, 0.0, decay, total - warmup - decay)
     return with_warmup(fall, warmup, peak / (warmup + 1))
@@ -128,7 +129,10 @@ def large_batch_optimizer(
         }
     factors = dict.fromkeys(("matrix", "embedding", "head", "vector"), 1.0)
     if not isinstance(learning_rate_factors, Mapping | None):
-        raise TypeError("large_batch_optimizer: learning_rate_factors must be a dict by kind.")
+        raise TypeError(
+            "large_batch_optimizer: learning_rate_factors must be a dict by kind of leaf, such "
+            "as dict(head=0.5)."
+        )
     for kind, factor in (learning_rate_factors or {}).items():
         checks.one_of("each key of learning_rate_factors", kind, factors)
         factors[kind] = checks.non_negative("learning_rate_factors", factor)

@@ -188,7 +188,7 @@ class ByRole(Stage):
             return _Choice(method, block_size)
         seen = self.tokens_per_example or tokens_on_average((shapes[i], traced[i]) for i in traced)
         costs = Costs.of(matrices, self.batch_size * (seen or guess))
-        # A run goes on as it began, also at a batch size that would choose otherwise.
+        # Whitened Muon's state, or one from before the trace was read, decides for itself.
         if traced and not self.method:
             if instances(state, WhitenedMuonState):
                 method = "whitened"

@@ -56,8 +56,8 @@ def averaged(
             results = traces.structure.unflatten(outputs)
         if "" not in weights and results.terms.keys() != weights.keys():
             raise TypeError(
-                f"{objective.caller}: if weight_fn returns a dict, loss_fn must return one "
-                f"with the same keys. They gave {list(results.terms)} and {list(weights)}."
+                f"{objective.caller}: weight_fn returned the keys {list(weights)}, but the loss "
+                f"has the terms {list(results.terms)}. Return a dict with the same keys from both."
             )
         live = [total(results.terms)] if len(weights) == 1 else list(results.terms.values())
         # Made varying, a loss that is the same on all devices counts once for each.
@@ -119,8 +119,8 @@ def kinds_of_outputs(
     for (kind, _), a, b in zip(found, *(graph.outputs for graph in graphs), strict=True):
         if kind == "rows" and a.shape != (2 * sample, *b.shape[1:]):
             raise Unsplittable(
-                f"an output of shape {b.shape} grows with the batch, but not by one entry an "
-                "example. Put examples on axis 0, and only there"
+                f"an output of shape {b.shape} grows with the batch, but does not have one entry "
+                "for each example along axis 0"
             )
     return found
 

@@ -110,7 +110,11 @@ def data_parallel(
     if mesh is None and over:
         mesh = hybrid_mesh()
     elif mesh is None:
-        checks.require(len(as_axes(axis_name)) == 1, "without a mesh, axis_name must be one name.")
+        checks.require(
+            len(as_axes(axis_name)) == 1,
+            f"axis_name={axis_name!r} must be one name, since the default mesh has one axis. To "
+            "use several, pass a mesh that has them.",
+        )
         mesh = Mesh(in_network_order(jax.devices()), as_axes(axis_name))
     if not isinstance(loss_scaling, LossScaling):
         raise TypeError(f"data_parallel: loss_scaling must be a LossScaling, not {loss_scaling!r}.")
@@ -120,7 +124,8 @@ def data_parallel(
     )
     axes = data_axes(mesh, axis_name)
     checks.require(
-        set(over) <= set(axes), f"shard_over={shard_over!r} is not among the data axes {axes}."
+        set(over) <= set(axes),
+        (f"shard_over={shard_over!r} is not among the data axes {axes}. Add it to axis_name."),
     )
     by_part = {
         "loss_per_microbatch": loss_per_microbatch,

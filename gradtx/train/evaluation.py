@@ -35,9 +35,9 @@ from gradtx.tree.shards import with_auto_axes
 
 _CALLER = "data_parallel"
 _LENGTHS_DIFFER = (
-    "its sequence lengths differ, and a result has another shape, formula or constant for each. "
-    "Pad them to one length, or sum over all axes before you divide"
+    "the batches' sequence lengths differ, and a result's shape or formula depends on the length"
 )
+_PAD_THEM = "Pad them to one length, or sum over all axes before you divide."
 
 
 @dataclasses.dataclass(eq=False)
@@ -107,7 +107,7 @@ class Evaluation:
             )
         found: list[_Measured] = []
         sizes: dict[int, int] = {}
-        with explaining(_CALLER, "per_batch"):
+        with explaining(_CALLER, "per_batch", "batch"):
             for batch in itertools.chain(first, batches):
                 start = np.uint32(sum(sizes.values()))
                 found.append(own := self._measure(len(first) == 1, inputs, batch, start))
@@ -182,7 +182,8 @@ class Evaluation:
             own = {name: (join, x) for (name, join), x in zip(each.joins, each.arrays, strict=True)}
             if not own.keys() >= set(names[each.length]):
                 raise Unsplittable(
-                    "the function computes something else for a batch of another size"
+                    "the function to evaluate runs different operations on batches of different "
+                    "sizes"
                 )
             for collected, name in zip(parts, names[each.length], strict=True):
                 collected.append(own[name])
@@ -204,7 +205,7 @@ class Evaluation:
         lengths = [[*self._lengths.values()][number] for number, _ in sizes]
         tails = [_Tail(*length.split(whole, length.sample)) for length in lengths]
         if len(tails) > 1 and len({tail.text(arrays) for tail in tails}) > 1:
-            raise Unsplittable(_LENGTHS_DIFFER)
+            raise Unsplittable(_LENGTHS_DIFFER, _PAD_THEM)
         counts = np.dot([size for _, size in sizes], [[*x.counts.values()] for x in tails])
         split = tails[0].split
         values = [each.value for each in split.crossings]
@@ -263,7 +264,7 @@ def _mean_of_batches(found: Sequence[_Measured]) -> list[Any]:
         return [(join.kind, x.shape[join.kind == "rows" :]) for (_, join), x in pairs]
 
     if any(outline(each) != outline(found[0]) for each in found):
-        raise ValueError(f"data_parallel: evaluate cannot join the batches: {_LENGTHS_DIFFER}.")
+        raise ValueError(f"data_parallel: in evaluate, {_LENGTHS_DIFFER}. {_PAD_THEM}")
     leaves = []
     for index, (_, join) in enumerate(found[0].joins):
         parts = [(each.joins[index][1], each.arrays[index]) for each in found]

@@ -72,15 +72,14 @@ class SplitError(ValueError):
 
 
 @contextlib.contextmanager
-def explaining(caller: str, option: str) -> Iterator[None]:
-    """Turn a refusal to split into an error that gives the ways out."""
+def explaining(caller: str, option: str, part: str = "microbatch") -> Iterator[None]:
+    """Turn a refusal to split into an error that says how to change the function, or the call."""
     try:
         yield
     except Unsplittable as refusal:
-        raise SplitError(
-            f"{caller}: the batch cannot be split, because {refusal}. {refusal.fix}If it is meant "
-            f"to see one part of the batch at a time, pass {option}=True."
-        ) from refusal.__cause__
+        other = f"To compute it on each {part} separately, pass {option}=True."
+        sentences = filter(None, (f"{caller}: {refusal}.", refusal.fix, other))
+        raise SplitError(" ".join(sentences)) from refusal.__cause__
 
 
 def gradient(

@@ -101,7 +101,8 @@ def _on_each(call: Callable[..., PyTree], batch: PyTree, count: int, key: Any) -
                 raise ValueError(
                     f"microbatched: the output{jax.tree_util.keystr(path)} has shape "
                     f"{jnp.shape(leaf)}, and not an entry for each of a microbatch's "
-                    f"{size // count} examples. Take means and sums outside."
+                    f"{size // count} examples. Return a value for each example, and take means "
+                    "and sums outside the function."
                 )
         return outputs
 

@@ -47,8 +47,9 @@ class Monitor:
         if self._max_skips is not None and in_a_row >= self._max_skips:
             raise FloatingPointError(
                 f"data_parallel: the last {in_a_row} steps, up to step {int(state.step)}, were "
-                "all skipped, since their gradients were not usable. Look for NaN in the data, or "
-                "restore a checkpoint and lower the learning rate. To go on, raise max_skips."
+                "all skipped, because of gradients that were not finite, spikes or batches of "
+                "weight 0. Look for NaN in the data, or restore a checkpoint and lower the "
+                "learning rate. To go on, raise max_skips."
             )
         self._steps_until_check = (
             0 if has_failed is None else (self._max_skips or in_a_row + 50) - in_a_row

@@ -96,7 +96,10 @@ class Objective:
         has_state = inputs.model_state is not None
         names = ["loss"] + ["model_state"] * has_state + ["aux"] * self.has_aux
         if len(names) > 1 and not (isinstance(result, tuple) and len(result) == len(names)):
-            raise TypeError(f"{self.caller}: loss_fn must return ({', '.join(names)}).")
+            raise TypeError(
+                f"{self.caller}: loss_fn must return ({', '.join(names)}), but it returned "
+                f"{_described(result)}."
+            )
         results = dict(zip(names, result if len(names) > 1 else [result], strict=True))
         return Results(
             {name: self._checked(term) for name, term in _terms(results["loss"]).items()},
@@ -195,6 +198,10 @@ class Objective:
                 f"It got {jax.tree.map(jnp.shape, old)} and gave {jax.tree.map(jnp.shape, new)}."
             )
         return jax.tree.map(lambda a, b: a if is_key(a) else jnp.asarray(b, a.dtype), old, new)
+
+
+def _described(result: Any) -> str:
+    return f"a tuple of {len(result)}" if isinstance(result, tuple) else "no tuple"
 
 
 def _terms(value: Any) -> dict[str, Any]:

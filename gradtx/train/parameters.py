@@ -25,8 +25,8 @@ def refuse_settings(caller: str, params: PyTree) -> None:
         if isinstance(leaf, int | float) and isinstance(path[-1], jax.tree_util.GetAttrKey):
             raise TypeError(
                 f'{caller}: "{_path_text(path)}" is the Python value {leaf}, which looks like a '
-                "setting. Pass only the arrays, as equinox.partition(model, equinox.is_array) "
-                "gives them. If it is to be trained, make it an array."
+                "setting. Pass only the arrays, which equinox.partition(model, equinox.is_array) "
+                "returns. If it is to be trained, make it an array."
             )
 
 
@@ -51,7 +51,7 @@ def refuse_objects(caller: str, tree: PyTree) -> None:
         if not is_hole(leaf) and not is_array(leaf):
             raise TypeError(
                 f'{caller}: "{path}" is a {type(leaf).__name__}, not an array. Pass only the '
-                "arrays, as nnx.state or equinox.partition give them."
+                "arrays, which nnx.state or equinox.partition return."
             )
         refuse_donated(caller, leaf)
 

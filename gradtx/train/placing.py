@@ -153,9 +153,10 @@ def _warn_of_whole_leaves(placement: Placement) -> None:
         path = max(whole, key=lambda path: whole[path].size)
         others = f", or {len(whole) - 1} more large leaves" if len(whole) > 1 else ""
         warnings.warn(
-            f'data_parallel: shard="params" cannot shard "{path}" of shape {whole[path].shape}'
-            f"{others}, since no free axis is a multiple of {devices}. Every device holds all of "
-            "it. Use a number of devices that divides an axis, or pass shard_over.",
+            f'data_parallel: shard="params" cannot shard "{path}" of shape '
+            f"{whole[path].shape}{others}, since it has no unsharded axis whose length is a "
+            f"multiple of {devices}. Every device holds all of it. Pad one axis to such a length, "
+            "or shard over fewer devices with shard_over.",
             stacklevel=6,
         )
 
@@ -182,9 +183,7 @@ def refuse_idle_axes(training: Training, *arguments: PyTree) -> None:
         every = tuple(x for x in training.placement.mesh.axis_names if x in idle or x in axes)
         raise ValueError(
             f"data_parallel: nothing uses the mesh axis {min(idle, key=str)!r}, so the devices "
-            f"along it would repeat the same work. If it is a model axis, give init weights or "
-            "shapes that are placed on it, or name it in their Flax boxes. To give those devices "
-            "other examples, pass "
-            f"axis_name={every}. To keep the weights sharded over {axes} only, also pass "
-            f'shard="params" and shard_over={axes}.'
+            "along it would repeat the same work. To split the batch over it too, pass "
+            f"axis_name={every}. For tensor parallelism, name that axis in the shardings or the "
+            "Flax metadata of the weights that you give init."
         )

@@ -101,8 +101,8 @@ class Traces:
         except _OTHER_SIZE as error:
             raise Unsplittable(
                 f"{last_user_line(error)} fails on a batch of {size} examples, as shown above",
-                "Take sizes from the batch, as in x.reshape(len(x), -1), and give each group of "
-                "examples one row of it. ",
+                "Take sizes from the batch, as in x.reshape(len(x), -1), and put each group of "
+                "examples in one row.",
             ) from error
 
     def losses(self, graph: Graph) -> list[Value]:

@@ -171,6 +171,12 @@ def refresh_whitening(
     )
     with collecting_whitened() as whitened:
         jax.eval_shape(lambda own: tx.init(widen_tree(own)), params)
-    checks.require(whitened, "tx has no scale_by_whitened_muon, or params have no matrix for it.")
+    checks.require(
+        whitened,
+        (
+            "tx whitens none of these parameters. Pass the optimizer that has "
+            "scale_by_whitened_muon, and parameters that include a matrix."
+        ),
+    )
     objective = Objective(caller=checks.caller(), loss_fn=loss_fn)
     return refreshed(objective, whitened, opt_state, Inputs(params), batch)

@@ -271,7 +271,7 @@ def test_a_largest_activation_in_the_model_state_is_no_batch_norm():
         return jnp.mean((x @ w / largest) @ w), largest
 
     dp = gradtx.data_parallel(loss_fn, gradtx.sgd(1.0), mesh_of(2), 2)
-    with pytest.raises(ValueError, match="takes a statistic over the batch"):
+    with pytest.raises(ValueError, match="computes a statistic over the batch"):
         dp.step(dp.init(np.eye(2), model_state=0.0), np.ones((8, 2)))
 
 
