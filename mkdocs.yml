@@ -40,10 +40,13 @@ nav:
       - parameters.md
       - frameworks.md
       - devices.md
+      - accumulation.md
       - multi-node.md
       - memory.md
+      - 8-bit.md
       - precision.md
       - checkpoints.md
+      - own-loop.md
       - recipes.md
       - examples.md
   - Large batches:

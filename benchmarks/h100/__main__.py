@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/h100.md, and those of docs/memory.md that come from compiling."""
+"""Rewrite the tables of the manual that come from compiling for H100s."""
 
 import argparse
 from importlib.metadata import version
@@ -18,7 +18,7 @@ SECTIONS = {
     "peaks": ("memory.md", memory.peaks),
     "one node": ("memory.md", memory.one_node),
     "largest": ("memory.md", memory.largest),
-    "moved": ("memory.md", memory.moved),
+    "moved": ("8-bit.md", memory.moved),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -121,7 +121,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     ledger = Ledger(DOCS / "study-bits.csv")
     rows = [_row(ledger, task) for task in TASKS]
-    write_section(DOCS / "memory.md", "bits", table(["Test loss", *FORMATS, "Change"], rows))
+    write_section(DOCS / "8-bit.md", "bits", table(["Test loss", *FORMATS, "Change"], rows))
 
 
 if __name__ == "__main__":
