@@ -14,6 +14,7 @@ from gradtx.train.objective import Inputs, Objective
 from gradtx.train.tracing import Traces
 from gradtx.tree import Axes, FlatTree, Keys
 from gradtx.tree.axes import Role
+from gradtx.tree.axis_spec import completed
 from gradtx.tree.shards import MeshAxes, with_auto_axes
 
 _TABLES = ("embedding", "tied")
@@ -62,8 +63,9 @@ def refuse_misreading(
     """Refuse an embedding, a tie or an orientation that the optimizer took for something else."""
     tree = FlatTree(params)
     for keys in filter(traced.__contains__, assumed):
-        guess, fact, shape = assumed[keys], traced[keys].axes, tree.get(keys).shape
-        if fact.kind == "vector":
+        guess, shape = assumed[keys], tree.get(keys).shape
+        fact = completed(Axes(guess.layers, guess.experts), traced[keys].axes)
+        if fact.kind in ("vector", None):
             continue
         # A last layer may step as a hidden matrix, and any hidden matrix as a head.
         is_other_kind = guess.kind not in (None, fact.kind) and {guess.kind, fact.kind} & {*_TABLES}

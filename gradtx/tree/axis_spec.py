@@ -48,7 +48,7 @@ def traced_roles() -> Mapping[Keys, Role]:
 def read_axes(tree: FlatTree, said: Mapping[int, Axes]) -> dict[int, Axes]:
     """What the user said of each leaf, completed by the trace, or else by what is certain."""
     known = {keys: role.axes for keys, role in traced_roles().items()}
-    traced = {i: _completed(said[i], known[tree.keys[i]]) for i in said if tree.keys[i] in known}
+    traced = {i: completed(said[i], known[tree.keys[i]]) for i in said if tree.keys[i] in known}
     said = {**said, **traced}
     vectors = {index: axes for index, axes in traced.items() if axes.kind == "vector"}
     tree = tree.undotted()
@@ -56,11 +56,12 @@ def read_axes(tree: FlatTree, said: Mapping[int, Axes]) -> dict[int, Axes]:
 
 
 def collecting_assumptions() -> AbstractContextManager[dict[Keys, Axes]]:
-    """Gather what the transforms that run in here rely on, and were not told."""
+    """Gather what the transforms that run in here rely on, with any stack that was declared."""
     return setting(_assumed, {})
 
 
-def _completed(said: Axes, traced: Axes) -> Axes:
+def completed(said: Axes, traced: Axes) -> Axes:
+    """What the user said of a leaf, with the rest from the trace."""
     if said == _NOTHING:
         return traced
     if said.inputs:
@@ -149,7 +150,8 @@ class AxisSpec:
             return
         for index, said in self._said(tree, list(found)).items():
             own = found[index]
-            sides = _NOTHING if said.inputs else Axes(inputs=own.inputs, outputs=own.outputs)
+            sides = Axes(said.layers, said.experts, own.inputs, own.outputs)
+            sides = _NOTHING if said.inputs else sides
             kind = Axes(kind=own.kind if kinds and not said.kind else None)
             assumed[tree.keys[index]] = assumed.get(tree.keys[index], _NOTHING) | sides | kind
 

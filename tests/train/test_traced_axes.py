@@ -72,6 +72,16 @@ def flat_loss(params, ids):
     return jnp.sin(jnp.tanh(params["wte"][ids] @ params["w"]) @ params["lm_head"]).mean()
 
 
+def test_declared_experts_that_all_see_every_token_need_no_batch():
+    def loss(experts, ids):
+        x = jnp.asarray(FLAT["wte"])[ids]
+        return jnp.sin(jnp.einsum("ebti,eio->bto", jnp.stack([x, x**2]), experts)).mean()
+
+    experts, tx = WEIGHTS["up"][:2], gradtx.muon(0.1, axes={"*": Axes(experts=0)})
+    expected = trained(loss, experts, tx, batch=BATCHES[0])
+    assert_close(trained(loss, experts, tx), expected, 1e-6, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("tx", "params", "loss", "cause"),
     [
