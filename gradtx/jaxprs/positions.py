@@ -140,7 +140,8 @@ def draws(node: Node, comparison: Comparison) -> Run | None:
             halves = jnp.unstack(jax.random.key_data(args[0]), axis=-1)
             words = [jax.lax.broadcast_in_dim(half, low.shape, range(rank)) for half in halves]
             varying = tuple(varying_axes(words[0]) | varying_axes(low))
-            a, b = threefry2x32_p.bind(*(as_varying(x, varying) for x in (*words, high, low)))
+            hashes = threefry2x32_p.bind(*(as_varying(x, varying) for x in (*words, high, low)))
+            a, b = (as_varying(x, varying) for x in hashes)  # the primitive's type leaves that out
             if node.name == "random_split":
                 return [jax.random.wrap_key_data(jnp.stack([a, b], -1), impl="threefry2x32")]
             dtype = result.aval.dtype

@@ -33,7 +33,7 @@ from gradtx.train.accumulated import (
     report_on,
 )
 from gradtx.train.loop import Loop, Sums
-from gradtx.train.mapped import refuse_different_tails
+from gradtx.train.mapped import as_on_one_device
 from gradtx.train.objective import Inputs, Objective, Results, total
 from gradtx.train.stages import Stages
 from gradtx.train.tracing import Traces, guarding_division
@@ -80,6 +80,8 @@ def _refuse_dependence(caller: str, graph: Graph, statistics: set[Node]) -> None
 def exact(
     traces: Traces, loop: Loop, split: Split, inputs: Inputs, batch: PyTree, loss_scale: Any
 ) -> Accumulated:
+    if loop.objective.mapped_axes:
+        inputs = as_on_one_device(loop.objective, split.zones.comparison, inputs)
     stages = Stages(loop, split, inputs, batch)
     tail = _Tail(traces, loop.objective, split, stages.arrays)
     path = traces.gradient_path(split.graph)
@@ -108,14 +110,6 @@ def exact(
             "the gradient is not a sum over the examples, so there is no noise between them to "
             "measure"
         )
-    if tail.axes:
-
-        def terms_with(apply: Apply) -> Sequence[jax.Array]:
-            if not split.has_pure_loss:
-                return outputs[: len(split.loss.wanted)]
-            return split.finish(split.loss, stages.arrays, [known[i] for i in everything], apply)
-
-        refuse_different_tails(loop.objective, split, terms_with)
     largest = dict(sorted(split.whole_arrays(), key=lambda item: item[1]))
     return Accumulated(
         results=tail.results(outputs, stacked, sums),
@@ -190,9 +184,7 @@ class _Tail:
         """For a mapped caller: the device's own rows of an output, or one value for all devices."""
         axis, place = self._split.zones.comparison.axes.get(value), self._split.zones[value]
         if axis is None:
-            # The devices' tails differ only if the caller gave each its own key.
-            is_loss = value in self._terms
-            return Join("mean" if is_loss else "first").joined(whole[None], self.axes)
+            return Join("first").joined(whole[None], self.axes)
         sizes = self._split.zones.comparison.sizes
         if value in rows and place.width and value.shape[axis] == sizes.whole * place.width:
             return Join("rows", axis, int(place.width * sizes.run)).joined(rows[value])

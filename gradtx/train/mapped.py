@@ -1,20 +1,19 @@
 """Under `pmap` or `shard_map`, whether a loss is written for one device or for the whole batch."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.base.dtypes import is_key
+from gradtx.jaxprs.comparison import Comparison
 from gradtx.jaxprs.equations import named_axes, user_line
-from gradtx.jaxprs.graph import Node
-from gradtx.jaxprs.interpreter import Apply, bind
-from gradtx.jaxprs.split import Split
-from gradtx.train.objective import Objective
+from gradtx.jaxprs.graph import ancestors, reachable
+from gradtx.jaxprs.joins import Join
+from gradtx.train.objective import Inputs, Objective
 from gradtx.train.tracing import Traces
-from gradtx.tree.shards import as_varying, varying_axes
+from gradtx.tree.shards import as_varying, varying_axes, varying_like
 
 
 def has_collectives(objective: Objective, traces: Traces, size: int) -> bool:
@@ -32,40 +31,53 @@ def has_collectives(objective: Objective, traces: Traces, size: int) -> bool:
     return False
 
 
-def refuse_different_tails(
-    objective: Objective, split: Split, terms_with: Callable[[Apply], Sequence[jax.Array]]
-) -> None:
-    """Refuse a loss that combines the whole batch's sums with a value of one device's own.
+def as_on_one_device(objective: Objective, comparison: Comparison, inputs: Inputs) -> Inputs:
+    """Make what the loss closes over, and its key, the same on all devices, or refuse the loss.
 
-    `shard_map` shows such a value in its type. `pmap` does not, so there the losses are compared.
-    `terms_with(apply)` computes the loss's terms from the joined sums.
+    A value that only seeds random numbers becomes the first device's, in the graphs and in the
+    result. Draws depend on an example's position, so each device still gets its own numbers.
     """
-    axes, constants = objective.mapped_axes, (x.constant for x in split.loss.constants)
-    outer = [x for x in constants if isinstance(x, jax.core.Tracer) and not is_key(x)]
-    refuse = functools.partial(_refuse, objective.caller)
-    if any(varying_axes(x) & set(axes) for x in outer):
+    axes, graph = objective.mapped_axes, comparison.graph
+
+    def of_first_device(x: jax.Array) -> jax.Array:
+        return varying_like(Join("first").joined(x[None], axes), jax.typeof(x))
+
+    read = reachable(graph.outputs, lambda x: () if is_key(x.aval) else x.sources)
+    used, others = ancestors(graph.outputs), []
+    for value in graph.values:
+        if isinstance(value.constant, jax.core.Tracer) and isinstance(value.constant, jax.Array):
+            if value in read and not is_key(value.aval):
+                others.append(value.constant)
+            elif value in used:
+                value.constant = of_first_device(value.constant)
+                comparison.values.get(value, value).constant = value.constant
+    _refuse_differences(objective, others)
+    return inputs._replace(key=jax.tree.map(of_first_device, inputs.key))
+
+
+def _refuse_differences(objective: Objective, arrays: Sequence[jax.Array]) -> None:
+    """`shard_map` shows a device's own value in its type. With `pmap`, the devices compare sums."""
+    axes, refuse = objective.mapped_axes, functools.partial(_refuse, objective.caller)
+    if any(varying_axes(x) & set(axes) for x in arrays):
         refuse()
-    if outer and not varying_axes(as_varying(jnp.zeros(()), axes)):
-        terms = terms_with(_with_fixed_keys)
-        losses = jax.lax.stop_gradient(jnp.stack([x.astype(jnp.float32) for x in terms]))
-        least, most = jax.lax.pmin(losses, axes), jax.lax.pmax(losses, axes)
-        # An accelerator may sum in another order on each device.
-        differ = (most - least > 1e-4 * jnp.abs(losses).sum()).any()
+    if arrays and not varying_axes(as_varying(jnp.zeros(()), axes)):
+        sums = jnp.stack([_sums(jax.lax.stop_gradient(x)) for x in arrays])
+        spread = jax.lax.pmax(sums, axes) - jax.lax.pmin(sums, axes)
+        # An accelerator may round differently on each device.
+        differ = (spread > 1e-5 * sums[:, :1]).any()
         jax.lax.cond(differ, lambda: jax.debug.callback(refuse), lambda: None)
 
 
-def _with_fixed_keys(node: Node, args: list[Any]) -> list[Any]:
-    """Each device may have a key of its own, and that difference is no mistake."""
-
-    def fixed(key: jax.Array) -> jax.Array:
-        zeros = jnp.zeros_like(jax.random.key_data(key))
-        return jax.random.wrap_key_data(zeros, impl=jax.random.key_impl(key))
-
-    return bind(node, [fixed(x) if is_key(x) else x for x in args])
+def _sums(array: jax.Array) -> jax.Array:
+    """The sum of the magnitudes, and a sum that also changes with the signs and the order."""
+    x = jnp.atleast_1d(jnp.real(array)).astype(jnp.float32)
+    positions = jax.lax.broadcasted_iota(jnp.float32, x.shape, x.ndim - 1)
+    return jnp.stack([jnp.abs(x).sum(), (x * jnp.cos(positions)).sum()])
 
 
 def _refuse(caller: str) -> None:
     raise ValueError(
-        f"{caller}: the loss closes over a value that differs between the devices, and uses it "
-        "after it has summed over the whole batch. Compute it inside the loss, from the batch."
+        f"{caller}: the loss closes over a value that differs between the devices, but it is "
+        "computed for the whole batch. Compute that value inside the loss, from the batch. For "
+        "the mean of each device's own loss, pass loss_per_microbatch=True."
     )

@@ -23,7 +23,7 @@ from gradtx.jaxprs.zones import Knowledge, Zones
 from gradtx.sharding.mesh import without_axes
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.trained import overwritten_leaves
-from gradtx.tree.shards import MeshAxes
+from gradtx.tree.shards import MeshAxes, varying_like
 
 # Whether the function being traced will be split as a whole, so that `microbatched` need not loop.
 IS_SPLIT = contextvars.ContextVar("is_split", default=False)
@@ -34,7 +34,8 @@ _OTHER_SIZE = (TypeError, ValueError, IndexError, AssertionError)
 class Traces:
     """The graphs of `function(inputs, batch)`. Their inputs are the leaves of both, in that order.
 
-    With `is_whole`, a mapped function sees one device, so that `psum(len(x))` is `len(x)`.
+    With `is_whole`, a mapped function sees one device, so that `psum(len(x))` is `len(x)`, and
+    `axis_index` is 0.
 
     Attributes:
         trained: The positions of the trained parameters among those inputs.
@@ -89,10 +90,10 @@ class Traces:
         else:
             jax.make_jaxpr(in_shard_map(trace, manual, (), None))()
         ((graph, self.structure),) = found
-        if manual or not named_axes(graph.program) & set(axes):
+        if manual or not named_axes(graph.program) & set(self._collapsed):
             return graph
         self.names_data_axes = True
-        apply = functools.partial(_on_one_device, axes)
+        apply = functools.partial(_on_one_device, self._collapsed)
         return traced(lambda x: run_graph(graph, x, apply), [x.aval for x in graph.inputs])[0]
 
     def at_other_size(self, size: int, manual: MeshAxes = ()) -> Graph:
@@ -104,6 +105,13 @@ class Traces:
                 "Take sizes from the batch, as in x.reshape(len(x), -1), and put each group of "
                 "examples in one row.",
             ) from error
+
+    def runs_at(self, size: int) -> bool:
+        try:
+            self.at(size)
+        except Exception:  # a function may object to a size in any way
+            return False
+        return True
 
     def losses(self, graph: Graph) -> list[Value]:
         """The outputs of a loss's graph that are its terms."""
@@ -151,7 +159,10 @@ def _on_one_device(axes: MeshAxes, node: Node, args: list[Any]) -> list[Any]:
     named = [axis for axis in axes if axis in named_axes(node.eqn)]
     for axis in named:
         run = jax.vmap(run, axis_name=axis, axis_size=1)
-    return [result[(0,) * len(named)] for result in run()] if named else run()
+    if not named:
+        return run()
+    pairs = zip(run(), node.outputs, strict=True)
+    return [varying_like(result[(0,) * len(named)], value.aval) for result, value in pairs]
 
 
 def with_gathers(

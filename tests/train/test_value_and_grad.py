@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -251,6 +253,55 @@ def test_pmap_tells_a_devices_own_count_from_its_own_key(new_key):
     np.testing.assert_allclose(grad, x.sum() / (x > 2).sum(), rtol=1e-6)
     with pytest.raises(Exception, match="differs between the devices"):
         jax.block_until_ready(_pmapped(lambda x: step(x, lambda own: own), x))
+
+
+def _masked_by_chance(w, x, key):
+    mask = jax.random.bernoulli(key, 0.5, x.shape).astype(float)
+    return jnp.sum(w * x * (mask / mask.sum()))
+
+
+def _own(key):
+    return jax.random.fold_in(key, jax.lax.axis_index("data"))
+
+
+KEYED = {
+    "passed": lambda key: (_masked_by_chance, _own(key)),
+    "closed over": lambda key: (functools.partial(_masked_by_chance, key=_own(key)), None),
+    "made in the loss": lambda key: (lambda w, x: _masked_by_chance(w, x, _own(key)), None),
+}
+
+
+@pytest.mark.parametrize(
+    ("check_vma", "new_key"), [(True, jax.random.PRNGKey), (False, jax.random.key)]
+)
+@pytest.mark.parametrize("form", KEYED)
+def test_with_a_key_for_each_device_the_draws_are_the_first_devices(form, check_vma, new_key):
+    @jax.jit
+    @jax.shard_map(mesh=mesh_of(2), in_specs=jax.P("data"), out_specs=jax.P(), check_vma=check_vma)
+    def step(x):
+        loss_fn, key = KEYED[form](new_key(0))
+        return gradtx.value_and_grad(loss_fn, "data", 2)(2.0, x, key)
+
+    x = np.arange(16, dtype=np.float32)
+    expected = jax.value_and_grad(_masked_by_chance)(2.0, x, jax.random.fold_in(new_key(0), 0))
+    np.testing.assert_allclose(step(x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda w, x, count: (jnp.sum(w * x / count), 0.0),
+        lambda w, x, count: (jnp.mean(w * x), x.sum() / count),
+    ],
+    ids=["inside the sum", "in a metric"],
+)
+def test_pmap_refuses_a_devices_own_count_anywhere(loss_fn):
+    def step(x):
+        own = functools.partial(loss_fn, count=jnp.sum(x > 2, dtype=float))
+        return gradtx.value_and_grad(own, "data", has_aux=True)(2.0, x)
+
+    with pytest.raises(Exception, match="differs between the devices"):
+        jax.block_until_ready(_pmapped(step, np.arange(4.0 * jax.device_count(), dtype="f")))
 
 
 def test_pmap_refuses_a_closed_over_count_only_if_it_differs_between_the_devices():
