@@ -5,6 +5,7 @@ taken as any gradient is, over devices and microbatches, but on a sample of the 
 runs of examples, enough to give each covariance several times more tokens than it has rows.
 """
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from gradtx.jaxprs.interpreter import traced
 from gradtx.optimizers.refresh import with_covariances
 from gradtx.optimizers.whitened_muon import Whitened, collecting_whitened
 from gradtx.sharding.mesh import size_of
-from gradtx.train.gradient import gradient
+from gradtx.train.gradient import Gradient, SplitError, gradient
 from gradtx.train.objective import Inputs, Objective
 from gradtx.train.traced_axes import roles_in, traced_part
 from gradtx.train.tracing import Traces
@@ -51,9 +52,14 @@ def refreshed(
         zero_covariances(own, real_dtype(wide_dtype(tree.get(keys))))
         for keys, own in matrices.items()
     ]
-    objective, batch = _sampled(objective, matrices, inputs, batch)
     splits = _splits(objective, tree, dict(zip(matrices, probes, strict=True)), matrices)
     shards = [split for own in splits.values() for split in own]
+    objective = dataclasses.replace(
+        objective,
+        is_auto=False,
+        measures_noise=False,
+        span_devices=objective.span_devices is not False,
+    )
     probed = dataclasses.replace(
         objective,
         loss_fn=_with_probes(objective.loss_fn, {positions[k]: x for k, x in matrices.items()}),
@@ -62,7 +68,18 @@ def refreshed(
         frozen=frozenset(range(real)),
         narrow=frozenset(),
     )
-    found = gradient(probed, inputs._replace(params=(inputs.params, probes)), batch, loss_scale)
+
+    def measured(microbatches: int, batch: PyTree) -> Gradient:
+        own = dataclasses.replace(probed, microbatches=microbatches)
+        return gradient(own, inputs._replace(params=(inputs.params, probes)), batch, loss_scale)
+
+    # A loss that works on groups of examples accepts only some sizes of microbatch.
+    for sample in _samples(objective, matrices, inputs, batch):
+        with contextlib.suppress(SplitError):
+            found = measured(*sample)
+            break
+    else:
+        found = measured(objective.microbatches, batch)
     covariances = with_trained_leaves(probes, found.grads[real:])
     return with_covariances(
         opt_state, whitened, dict(zip(matrices, covariances, strict=True)), splits
@@ -80,13 +97,10 @@ def _with_probes(loss_fn: Callable[..., Any], matrices: Mapping[int, Matrices]) 
     return probed
 
 
-def _sampled(
+def _samples(
     objective: Objective, matrices: Mapping[Keys, Matrices], inputs: Inputs, batch: PyTree
-) -> tuple[Objective, PyTree]:
-    """The sample, in microbatches that are no larger than the step's."""
-    objective = dataclasses.replace(objective, is_auto=False, measures_noise=False)
-    if objective.span_devices is None:
-        objective = dataclasses.replace(objective, span_devices=True)
+) -> list[tuple[int, PyTree]]:
+    """The sample, with each number of microbatches that makes those no larger than the step's."""
     size, traces = (
         batch_size_of(objective.caller, batch),
         Traces(objective, objective, inputs, batch),
@@ -100,24 +114,15 @@ def _sampled(
     count = next(counts, size)
     # If the devices cannot share the sample evenly, each example goes in several times.
     total = math.lcm(count, objective.devices)
-    if count == size or not (objective.is_averaged or _runs_at(traces, total)):
-        return objective, batch
+    if count == size or not (objective.is_averaged or traces.runs_at(total)):
+        return []
     run, places = math.gcd(count // 2 or 1, count, _LONGEST_RUN), np.arange(total) % count
     rows = places // run * run * (size // count) + places % run
     batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], batch)
     if objective.mesh:
         batch = jax.lax.with_sharding_constraint(batch, jax.P(objective.axes))
     own = total // objective.devices
-    fewest = next(n for n in range(math.ceil(total / part), own + 1) if own % n == 0)
-    return dataclasses.replace(objective, microbatches=fewest), batch
-
-
-def _runs_at(traces: Traces, size: int) -> bool:
-    try:
-        traces.at(size)
-    except Exception:  # it ran on the whole batch, so the size is all that it can object to
-        return False
-    return True
+    return [(n, batch) for n in range(math.ceil(total / part), own + 1) if own % n == 0]
 
 
 def _splits(

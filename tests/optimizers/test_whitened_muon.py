@@ -221,6 +221,19 @@ def test_a_loss_that_cannot_be_split_or_resized_is_still_refreshed():
         jax.eval_shape(dp.step, dp.init(PARAMS, batch=batches[0]), batches[0])
 
 
+def test_a_loss_on_groups_is_refreshed_in_microbatches_that_keep_them():
+    def listwise(params, x):
+        scores = (jnp.tanh(x @ params["a"]) @ params["b"]).mean((1, 2)).reshape(-1, 8)
+        return -jax.nn.log_softmax(scores)[:, 0].mean()
+
+    params, x = random_tree(0, {"a": (6, 12), "b": (12, 4)}), random_tree(1, (192, 4, 6))
+    tx, states = gradtx.scale_by_whitened_muon(), []
+    for microbatches in (1, 12):
+        dp = gradtx.data_parallel(listwise, tx, mesh_of(1), microbatches)
+        states.append(dp.step(dp.init(params, batch=x), x)[0].opt_state)
+    assert_close(*states, 1e-3, 1e-4)
+
+
 def test_a_narrow_table_has_short_blocks():
     shapes = jax.eval_shape(optimizer().init, jax.ShapeDtypeStruct((2**20, 16), jnp.float32))
     assert sum(x.size for x in jax.tree.leaves(shapes)) < 18 * 2**24

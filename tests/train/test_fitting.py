@@ -152,3 +152,12 @@ def test_following_the_advice_lowers_the_peak(limit, advice, params, batch, befo
     limit(0.8 * plan_with().peak)
     assert advice in str(first := plan_with()).splitlines()[-1]
     assert plan_with(**change).peak < 0.95 * first.peak
+
+
+def test_auto_leaves_room_for_whitened_muons_refresh(limit):
+    def plan(microbatches):
+        tx = gradtx.scale_by_whitened_muon()
+        return gradtx.data_parallel(loss_fn, tx, mesh_of(1), microbatches).plan(W, X)
+
+    limit((plan(2).peak - 1) / 0.95)
+    assert plan("auto").microbatches > 2
