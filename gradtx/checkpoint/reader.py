@@ -21,6 +21,11 @@ from gradtx.train.state import TrainState
 from gradtx.tree import FlatTree, Keys
 from gradtx.tree.paths import is_box
 
+_OTHER_TARGET = (
+    "Restore into the model and optimizer that saved it. You can then cast the arrays, or move to "
+    "another optimizer with gradtx.adopt_state."
+)
+
 
 def restore(
     directory: str | os.PathLike[str],
@@ -165,8 +170,8 @@ def _upgrades(target: FlatTree, contents: Manifest) -> str:
         if upgrade := declaration_of(state).upgrade:  # type: ignore[union-attr]
             paths = (entry.path for entry in contents.entries)
             fields = {path[len(place)] for path in paths if path[:-1][: len(place)] == place}
-            advice |= {f" {upgrade}"} if fields - set(state._fields) else set()
-    return "".join(sorted(advice))
+            advice |= {upgrade} if fields - set(state._fields) else set()
+    return " ".join(sorted(advice))
 
 
 def _match(
@@ -184,6 +189,7 @@ def _match(
     if dispensable is not None:
         extra = (keys for keys in stored if keys not in targets and keys not in dispensable)
         problems += [f'"{"/".join(keys)}" is not in the target' for keys in extra]
+    extras = len(problems)
     for keys, target in targets.items():
         path, versions = "/".join(keys), stored.get(keys)
         if versions is None:
@@ -201,12 +207,13 @@ def _match(
                 f'"{path}" is stored as {_type(entry.dtype, entry.shape)} but the target has '
                 f"{_type(target.dtype, target.shape)}"
             )
+    fix = _OTHER_TARGET if len(problems) > extras else "To leave those out, pass partial=True."
+    shown = 1 if advice else 3
+    others = f", and {len(problems) - shown} more" if len(problems) > shown else ""
     checks.require(
         not problems,
-        f"{folder} does not match the target: {'; '.join(problems[:3])}"
-        f"{f', and {len(problems) - 3} more' if len(problems) > 3 else ''}. Restore into the model "
-        "and optimizer that saved it, or into some of its leaves with partial=True. "
-        f"gradtx.adopt_state can then change the optimizer.{advice}",
+        f"{folder} does not match the target: {'; '.join(problems[:shown])}{others}. "
+        f"{advice or fix}",
     )
     return entries
 

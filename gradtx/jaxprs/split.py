@@ -33,7 +33,10 @@ from gradtx.tree.shards import as_varying
 # In the loop, an array's form is the width at which it is cut, None if it is not, or one of these.
 _SHARE = "the microbatch's share of a total"
 _OWN = "as the function computes it on the microbatch alone"
-_MARK_IT = "If that code treats each example separately, wrap it in gradtx.per_example."
+_MARK_IT = (
+    "If that code treats each example separately, as a sort by expert does and an MoE's capacity "
+    "limit does not, wrap it in gradtx.per_example."
+)
 
 
 class Unsplittable(Exception):

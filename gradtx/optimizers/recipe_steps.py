@@ -54,10 +54,9 @@ _KINDS_OF = {
 
 
 _UPGRADE = (
-    "If large_batch_optimizer made this state, start as that run did: give dp.init a batch only if "
-    "it had one, and name its method=. If it had a batch but is older than whitened Muon, pass "
-    "axes=gradtx.find_axes(params, loss_fn, batch) in place of the batch. For a state of gradtx "
-    "0.2, the changelog gives the chain that continues it."
+    "If large_batch_optimizer made this state, give dp.init a batch only if that run did, and pass "
+    "that run's method=. For a state from an earlier release, the changelog gives the chain or the "
+    "axes that continue it."
 )
 
 

@@ -141,7 +141,11 @@ def _accumulate(
         try:
             traces.at(size)
         except Exception as error:
-            error.add_note("The loss gets the whole batch, also where it runs in microbatches.")
+            if traces.runs_at(size // objective.microbatches):
+                error.add_note(
+                    "With microbatches, the loss is still traced on the whole batch. Take sizes "
+                    "from the batch, as in len(x), or pass loss_per_microbatch=True."
+                )
             raise
     split = None
     if not is_averaged and (own := _loop_apart(objective, traces, inputs, size)):

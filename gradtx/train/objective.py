@@ -16,6 +16,10 @@ from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of, spec_of
 
 # A loss's terms, or their weights, by name. A plain loss is one term, named "".
 type Terms = dict[str, jax.Array]
+_KEYWORDS = (
+    "gradtx calls loss_fn(params, batch). It adds key= and model_state= only if you gave them to "
+    "dp.init, and the entries of loss_args= if you passed that."
+)
 
 
 class Inputs(NamedTuple):
@@ -31,7 +35,21 @@ class Inputs(NamedTuple):
         own, batch = jax.tree.map(lambda leaf: leaf, (self, batch))
         given = {"model_state": own.model_state, "key": own.key}
         given = {name: value for name, value in given.items() if value is not None}
-        return function(own.params, batch, **given, **own.loss_args or {})
+        keywords = dict(**given, **own.loss_args or {})
+        try:
+            return function(own.params, batch, **keywords)
+        except TypeError as error:
+            if _rejects(function, keywords):
+                error.add_note(_KEYWORDS)
+            raise
+
+
+def _rejects(function: Callable[..., Any], keywords: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None, None, **keywords)
+    except (TypeError, ValueError):  # the second if it has no signature
+        return True
+    return False
 
 
 class Results(NamedTuple):

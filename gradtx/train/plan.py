@@ -24,6 +24,8 @@ from gradtx.tree import FlatTree
 
 # An array is named from this share of the held memory, or of the peak, on.
 _LARGE = 0.01
+# The share of a GPU's memory that JAX takes by default.
+_DEFAULT_SHARE = 0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +53,8 @@ class Plan:
             if the gradient needs a total of the whole batch first, as a contrastive loss's does.
         whole_batch: By the line that makes them, the large arrays that microbatches do not shrink.
         uncounted: The kinds of kernel, such as cuDNN's attention, that the flops leave out.
-        advice: If the step does not fit, the change that would help most.
+        advice: If the step does not fit, the change that would help most. For compile-only
+            devices, it also says if the step needs more memory than JAX takes by default.
     """
 
     devices: str
@@ -180,12 +183,18 @@ def plan_of(training: Training, state: TrainState, batch: PyTree, *keywords: PyT
     weighted = functools.partial(flops, is_weighted=True)
     whole = [path for path, leaf in arrays.items() if leaf.sharding.is_fully_replicated]
     shares = {line: size // mesh.size for line, size in report.whole_arrays}
-    advice = None
+    advice, is_compile_only = None, _own_device(mesh) not in jax.local_devices()
     if capacity is not None and peak > capacity:
         change, saved = best_change(training, state, batch, report, peak, peak - capacity)
         advice = (
             f"It needs {_text(peak - capacity)} less. What helps most is to {change}, which frees "
             f"up to {_text(saved)}."
+        )
+    elif capacity and is_compile_only and peak > _DEFAULT_SHARE * capacity:
+        advice = (
+            f"It needs {peak / capacity:.1%} of the GPU's memory, and JAX uses "
+            f"{_DEFAULT_SHARE:.0%} by default. Raise XLA_PYTHON_CLIENT_MEM_FRACTION, but leave "
+            "room for NCCL's buffers."
         )
     return Plan(
         devices=f"{mesh.size} × {_own_device(mesh).device_kind}",

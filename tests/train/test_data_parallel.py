@@ -284,3 +284,10 @@ def evaluated(batches, eval_fn=None, **given):
 def test_errors_name_the_cause_and_the_way_out(call, message):
     with pytest.raises((TypeError, ValueError), match=f"data_parallel: .*{message}"):
         call()
+
+
+def test_a_loss_that_misses_its_key_is_told_where_keys_come_from():
+    dp = gradtx.data_parallel(lambda w, x, key: w * x.mean(), gradtx.sgd(0.1), microbatches=2)
+    with pytest.raises(TypeError, match=r"only if you gave them to dp\.init") as raised:
+        dp.step(dp.init(1.0), np.ones(2 * jax.device_count(), "f"))
+    assert not any("whole batch" in note for note in raised.value.__notes__)
