@@ -41,7 +41,7 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
     rows = [measure(*row) for row in tqdm(ROWS, desc="noise") if row[0] <= jax.device_count()]
     print(f"Measured on {machine('flax')}, in {ROUNDS} rounds.\n")
-    header = ["Devices", "Microbatches", "Tokens in a part", "With ÷ without"]
+    header = ["Devices", "Microbatches", "Tokens in a microbatch", "With ÷ without"]
     print(table(header, rows))
 
 

@@ -16,6 +16,7 @@ from benchmarks.timing import (
     check_same_change,
     interleaved,
     machine,
+    milliseconds,
     ratio_text,
     summary,
     table,
@@ -103,7 +104,7 @@ def compared(ours: Loop, theirs: Loop) -> list[str]:
     """Our time in milliseconds, and theirs over ours."""
     times = interleaved({"ours": ours, "theirs": theirs}, ROUNDS)
     ratio = ratio_text(summary(times["theirs"] / times["ours"]))
-    return [f"{1000 * summary(times['ours'])[1]:.3g}", ratio]
+    return [milliseconds(summary(times["ours"])[1]), ratio]
 
 
 def main() -> None:

@@ -13,11 +13,13 @@ SECTIONS = [
     "compiling",
     "training",
     "parallel",
+    "hybrid",
     "noise",
     "traffic",
     "links",
     "reduction",
     "checkpoints",
+    "step_features",
     "features",
 ]
 

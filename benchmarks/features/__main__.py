@@ -1,48 +1,15 @@
-"""Print the tables of features."""
+"""Print the tables of the features outside the training step."""
 
-import argparse
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from benchmarks.features import planning, probes, steps, trees
+from benchmarks.features.report import DEEP, SIZES, print_tables
 
-from benchmarks.features import planning, probes, steps, training, trees
-from benchmarks.features.cases import Pair, perceptron
-from benchmarks.timing import interleaved, machine, ratio_text, summary, table
+RUNS = {"100 steps": lambda: [100], "10⁵ steps": lambda: [10**5]}
 
-ROUNDS = 9
-SMALL = functools.partial(perceptron, 48, 64)
-LARGE = functools.partial(perceptron, 1000, 256)
-DEEP = functools.partial(perceptron, 48, 64, layers=500)
-# Each table's rows, and what makes the arguments for each of its columns.
-TABLES: dict[str, tuple[Any, Any]] = {
-    "Optimizer's step": (steps.FEATURES, {"Small": SMALL, "Large": LARGE}),
-    "Training": (training.FEATURES, {"Small": SMALL, "Large": LARGE}),
-    "Probe": (probes.FEATURES, {"Small": SMALL, "Large": LARGE}),
-    "On trees": (trees.FEATURES, {"Small": SMALL, "Large": LARGE, "1,000 leaves": DEEP}),
-    "On a run": (planning.FEATURES, {"100 steps": lambda: [100], "10⁵ steps": lambda: [10**5]}),
-}
-
-
-def cell(pair: Callable[..., Pair], arguments: Sequence[Any]) -> str:
-    ours, theirs = interleaved(dict(enumerate(pair(*arguments))), ROUNDS).values()
-    milliseconds = float(f"{1000 * summary(ours)[1]:.3g}")
-    return f"{milliseconds:,g} ms, {ratio_text(summary(theirs / ours))}"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of the features' names")
-    wanted = parser.parse_known_args()[0].only
-    print(f"Measured on {machine()}, in {ROUNDS} rounds.")
-    for title, (features, sizes) in TABLES.items():
-        rows = [
-            [name, peer, *(cell(pair, make()) for make in sizes.values())]
-            for name, (peer, pair) in features.items()
-            if any(part in name for part in wanted)
-        ]
-        if rows:
-            print(f"\n{table([title, 'Beside', *sizes], rows)}", end="", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+print_tables(
+    {
+        "Optimizer's step": (steps.FEATURES, SIZES),
+        "Probe": (probes.FEATURES, SIZES),
+        "On trees": (trees.FEATURES, SIZES | {"1,000 leaves": DEEP}),
+        "On a run": (planning.FEATURES, RUNS),
+    }
+)

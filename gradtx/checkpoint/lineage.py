@@ -52,8 +52,8 @@ def continues_latest(directory: epath.Path, step: int | None) -> bool:
     checks.require(
         step > latest.step or (origin and (origin.step or 0) <= step),
         f"{directory} already has a checkpoint of step {latest.step}, but this run is at step "
-        f"{step} and did not restore from there. Saving would remove the other run's checkpoints. "
-        "Call gradtx.restore first, or give this run another directory.",
+        f"{step} without having restored one from that step or before. Saving would remove the "
+        "other run's checkpoints. Call gradtx.restore first, or give this run another directory.",
     )
     return True
 

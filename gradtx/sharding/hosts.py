@@ -17,6 +17,9 @@ def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """Place an array that every process has in full, or that is global already."""
     if isinstance(array, jax.core.Tracer):
         return array
+    # A prefetched batch is in place, and `device_put` would double a step's time on the host.
+    if isinstance(array, jax.Array) and array.sharding == sharding:
+        return array
     if sharding.is_fully_addressable or is_global(array):
         return jax.device_put(array, sharding)
     if is_key(array):

@@ -110,7 +110,8 @@ def test_naming_one_checkpoints_folder_does_not_start_afresh(tmp_path):
 )
 def test_a_mismatched_target(target, message, tmp_path):
     gradtx.save(tmp_path, {"w": jnp.ones(2)})
-    with pytest.raises(ValueError, match=f"restore: .*{message}.*Restore into the model"):
+    fix = "Restore into the model" if target else "partial=True"
+    with pytest.raises(ValueError, match=f"restore: .*{message}.*{fix}"):
         gradtx.restore(tmp_path, target)
 
 

@@ -41,7 +41,7 @@ def test_a_loss_is_the_whole_batchs(name):
 
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_layers_that_mix_examples_are_refused_with_the_line_and_run_once_marked(name):
-    ways_out = r"cut_losses.py:\d+ mixes .*cut_losses.py:\d+.*per_example.*loss_per_microbatch=True"
+    ways_out = r"cut_losses.py:\d+ may mix.*cut_losses.py:\d+.*per_example.*loss_per_microbatch=True"
     with pytest.raises(ValueError, match=f"^data_parallel: .*{ways_out}"):
         stepped(LOSSES[name], *GIVEN, microbatches=2)
 
@@ -347,7 +347,7 @@ def test_devices_with_keys_of_their_own_report_one_loss():
     ours = gradtx.value_and_grad(lambda w, x, key: jax.random.uniform(key) * (w * x).mean(), "data")
     keys = jax.random.split(jax.random.key(0), 4)
     losses, _ = jax.pmap(ours, "data", in_axes=(None, 0, 0))(1.0, np.ones((4, 2)), keys)
-    assert_close(losses, np.full(4, jax.vmap(jax.random.uniform)(keys).mean()))
+    assert_close(losses, np.full(4, jax.random.uniform(keys[0])))
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])

@@ -47,7 +47,7 @@ def test_a_mesh_axis_that_nothing_uses_is_refused():
     )
     state = dp.init(W)
     for call in (lambda: dp.step(state, X), lambda: dp.plan(W, X)):
-        with pytest.raises(ValueError, match=r"nothing uses the mesh axis 'replica'.*shard_over="):
+        with pytest.raises(ValueError, match=r"nothing uses the mesh axis 'replica'.*axis_name="):
             call()
 
 

@@ -134,7 +134,7 @@ def test_resuming_without_the_batch_is_refused(batch_size, tmp_path):
     with lenient():
         gradtx.save(tmp_path, trainer(batch_size).init(PARAMS, batch=IDS))
         axes = gradtx.find_axes(PARAMS, loss_fn, IDS)
-        with pytest.raises(ValueError, match="a batch only if it had one"):
+        with pytest.raises(ValueError, match="a batch only if that run did"):
             gradtx.restore(tmp_path, trainer(batch_size, axes=axes).init(PARAMS))
 
 

@@ -175,7 +175,7 @@ def test_microbatched_holds_one_microbatchs_activations_and_sums_in_float32():
     assert len(set(draws.tolist())) == 8
     thirds = gradtx.microbatched(jnp.multiply, 3)
     assert jax.value_and_grad(lambda w: thirds(w, jnp.arange(1.0, 5)).sum())(2.0) == (20, 10)
-    with pytest.raises(ValueError, match=r"^microbatched: .*Take means and sums outside"):
+    with pytest.raises(ValueError, match=r"^microbatched: .*take means and sums outside"):
         gradtx.microbatched(lambda w, x: x.mean(), 2, per_microbatch=True)(0.0, ONES)
 
 
