@@ -1,4 +1,4 @@
-"""A matrix's inverse roots and its largest singular value, from products alone."""
+"""A matrix's inverse roots and its largest singular value, from matrix products."""
 
 import functools
 import math
@@ -17,6 +17,8 @@ times = functools.partial(jnp.matmul, precision="highest")
 FLOOR = 1e-4
 # Bounds the eighth root, which would let the weakest directions drown the strongest.
 SHIFT = 0.03
+# From this size on, a CPU uses `eigh`. Smaller matrices test the code that accelerators run.
+_SLOW_ON_A_CPU = 512
 
 
 def _stretches(lowest: float) -> np.ndarray:
@@ -64,8 +66,19 @@ def inverse_roots(a: jax.Array, eighth: bool) -> tuple[jax.Array, jax.Array | No
 def inverse_fourth_root(a: jax.Array) -> jax.Array:
     """`B^−¼` for `B = A/‖A‖ + FLOOR·I`."""
     scaled = divide_or(0, a, safe_sqrt(abs_square(a).sum()))
-    root, _ = _coupled(scaled + FLOOR * jnp.eye(len(a), dtype=a.dtype), FLOOR)
-    return _coupled(root, math.sqrt(FLOOR))[1]
+    shifted = scaled + FLOOR * jnp.eye(len(a), dtype=a.dtype)
+
+    def by_products(b: jax.Array) -> jax.Array:
+        return _coupled(_coupled(b, FLOOR)[0], math.sqrt(FLOOR))[1]
+
+    def by_eigenvectors(b: jax.Array) -> jax.Array:
+        values, vectors = jnp.linalg.eigh(b)
+        powers = (jnp.maximum(values, FLOOR) ** -0.25).astype(b.dtype)
+        return times(vectors * powers[None], vectors.conj().T)
+
+    if len(a) < _SLOW_ON_A_CPU:
+        return by_products(shifted)
+    return jax.lax.platform_dependent(shifted, cpu=by_eigenvectors, default=by_products)
 
 
 def within_one(x: jax.Array) -> jax.Array:

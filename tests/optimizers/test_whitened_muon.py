@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import gradtx
+from gradtx.base.roots import inverse_fourth_root
 from gradtx.engine.declarations import instances
 from gradtx.sharding.programs import operations
 from tests.tokens import mesh_of
@@ -237,3 +238,12 @@ def test_a_loss_on_groups_is_refreshed_in_microbatches_that_keep_them():
 def test_a_narrow_table_has_short_blocks():
     shapes = jax.eval_shape(optimizer().init, jax.ShapeDtypeStruct((2**20, 16), jnp.float32))
     assert sum(x.size for x in jax.tree.leaves(shapes)) < 18 * 2**24
+
+
+@pytest.mark.parametrize("size", [511, 512])
+def test_a_root_is_the_same_by_products_and_by_eigenvectors(size):
+    rows = np.random.default_rng(0).normal(size=(300, size)) / np.arange(1, size + 1)
+    covariance = rows.T @ rows
+    values, vectors = np.linalg.eigh(covariance / np.linalg.norm(covariance))
+    root = jax.jit(inverse_fourth_root)(covariance.astype("f"))
+    assert_close(root, vectors * (values + 1e-4) ** -0.25 @ vectors.T, 1e-3, 1e-2)

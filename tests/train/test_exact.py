@@ -41,7 +41,9 @@ def test_a_loss_is_the_whole_batchs(name):
 
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_layers_that_mix_examples_are_refused_with_the_line_and_run_once_marked(name):
-    ways_out = r"cut_losses.py:\d+ may mix.*cut_losses.py:\d+.*per_example.*loss_per_microbatch=True"
+    ways_out = (
+        r"cut_losses.py:\d+ may mix.*cut_losses.py:\d+.*per_example.*loss_per_microbatch=True"
+    )
     with pytest.raises(ValueError, match=f"^data_parallel: .*{ways_out}"):
         stepped(LOSSES[name], *GIVEN, microbatches=2)
 
