@@ -96,8 +96,8 @@ def layer_report(
     """Each layer's `‖w‖`, `‖g‖` and their ratio. Call it outside `jit`.
 
     An SGD step at the learning rate `‖w‖/‖g‖` is as large as the layer, so the least ratio limits
-    the learning rate. A layer with a norm of 0 is never marked as that one. One that is not finite
-    always is.
+    the learning rate. That layer is marked as limiting. A layer with a norm of 0 is never marked,
+    and one whose norm is not finite always is.
 
     Args:
         params: The parameters.

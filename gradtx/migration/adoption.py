@@ -244,7 +244,8 @@ def adopt_state(
     Use it after editing a chain, to move a running job from Optax, or to move one between 32, 16
     and 8 bits. A moment goes to the transform of its kind that has the same parameter. Schedules
     continue from the old step, and `optax.inject_hyperparams` keeps its values. A leaf may have
-    gained rows at the end of one axis. It refuses an ambiguous match, and to lose a moment unasked.
+    gained rows at the end of one axis. It raises an error if a match is ambiguous, or if a moment
+    that is not in `drop` would be lost.
 
     Args:
         new_state: What the new optimizer's `init` returned for the current parameters.

@@ -69,7 +69,7 @@ class _ClipByGlobalNorm(Stage):
 def clip_by_global_norm(max_norm: checks.Limit) -> Transform:
     """Scale all leaves together so that their norm is at most `max_norm`.
 
-    The norm before clipping is kept for `metrics`. With `max_norm=float("inf")` that is all.
+    The norm before clipping is kept for `metrics`. To only measure it, pass an infinite `max_norm`.
 
     Paper: [Pascanu et al., 2012](https://arxiv.org/abs/1211.5063).
 

@@ -225,8 +225,8 @@ def per_matrix(
     """Make a transform from its maths for one matrix. Vectors pass unchanged.
 
     The rule sees each layer, expert and fused part that `find_axes` shows as an array of shape
-    (inputs, outputs), in at least float32. It sees all of it however the leaf is sharded, on the
-    one device that owns it. That device may also be given a block and a state of zeros.
+    (inputs, outputs), in at least float32. It sees all of it however the leaf is sharded, on one
+    device. If the blocks do not divide among the devices, it is also called on padding of zeros.
 
     Args:
         rule: `rule(update, matrix, **arguments)` returns the new update and a dict of the block's

@@ -58,33 +58,38 @@ def large_batch_optimizer(
     |---|---|
     | `learning_rate` `η` | `min(0.18/√T, 0.002·√B)` at the peak |
     | `momentum` | `min(1 − 1.6/√T, 0.95)` |
-    | `weight_decay` | `min(2.5/T, 0.02)` over the default `η` |
-    | `warmup_steps` | A straight rise over 3%, 2%, 10% or 20% of the run, by the method |
-    | `decay_steps` | All the rest, a straight fall that reaches 0 at step `T` |
+    | `weight_decay` | `min(2.5/T, 0.02)`, divided by the default `η` |
+    | `warmup_steps` | 3% of the run for whitened Muon, 2% for Shampoo, 10% for Muon, 20% for AdamW |
+    | `decay_steps` | The rest of the run. The learning rate falls linearly to 0 at step `T` |
 
-    Under a root, `T` counts as at least 25. Each kind of leaf that `find_axes` shows takes its own
-    step. Matrices and the head decay. Vectors take Adam's direction, times `η`.
+    In `√T`, `T` is at least 25. Each kind of leaf that `find_axes` shows has its own update rule
+    and step size. Vectors use Adam, with the step size `η`. Only matrices and the head have weight
+    decay. A `"tied"` embedding is updated as a head.
 
     | `method` | `"matrix"` | `"head"` | `"embedding"` |
     |---|---|---|---|
-    | `"whitened"` | Its own, `14ηsw` | The same, `20ηsw` | Its own at RMS 1, `55ηr` |
-    | `"shampoo"` | Shampoo's, `14ηs` | Adam's, `96η/inputs` | Its own at RMS ≤ 2, `30ηr` |
-    | `"muon"` | Muon's, `5ηs` | Adam's, `96η/inputs` | Adam's, `30ηr` |
-    | `"adamw"` | Adam's, `64η/inputs` | Adam's, `96η/inputs` | Adam's, `30ηr` |
+    | `"whitened"` | Whitened Muon, `14ηsw` | The same, `20ηsw` | The same at RMS 1, `55ηr` |
+    | `"shampoo"` | Shampoo, `14ηs` | Adam, `96η/inputs` | Shampoo at RMS ≤ 2, `30ηr` |
+    | `"muon"` | Muon, `5ηs` | Adam, `96η/inputs` | Adam, `30ηr` |
+    | `"adamw"` | Adam, `64η/inputs` | Adam, `96η/inputs` | Adam, `30ηr` |
 
-    Here `s = √min(1, 4·outputs/inputs)`, `r` is the leaf's first RMS but at least 0.01, and
-    `w = (r·√inputs)^¼`, from 0.5 to 1. A `"tied"` embedding steps as a head. The width `d` is the
-    longest short side of a hidden matrix. Shampoo is `stronger`, with blocks of `4d`, from 256 to
-    1,024. With no traced loss, the default is Shampoo from `128·min(d, 1024)` tokens a step, Muon
-    from `8d`, and else AdamW.
+    Here `s = √min(1, 4·outputs/inputs)`. `r` is the root mean square (RMS) of the leaf's initial
+    values, but at least 0.01. `w` is `(r·√inputs)^¼`, limited to between 0.5 and 1.
+
+    The model's width `d` is the largest `min(inputs, outputs)` of any hidden matrix. With no traced
+    loss, the default method is Shampoo if a step has `128·min(d, 1024)` tokens or more, Muon if it
+    has `8d` or more, and otherwise AdamW. Shampoo runs with `stronger=True`, and with a block size
+    of `4d`, limited to between 256 and 1,024.
 
     After `dp.init(params, batch=batch)`, the recipe has the traced loss, and three things change:
 
-    - The default is whitened Muon if its products take no longer than the gradient's, by an H100's
-      peak rates, and else AdamW. Products of under 0.1 ms may take 8 times as long. Muon stands in
-      below 512 tokens a step. A refresh adds at most 3% to the gradient, but there are 16 or more.
-    - AdamW's steps are `13η/√inputs`, and `20η/√inputs` for the head.
-    - If the model state keeps statistics, as with BatchNorm, the decay is `min(6/T, 0.1)`.
+    - The default is whitened Muon if, at an H100's peak rates, its matrix products would take no
+      longer than the gradient's. If they would take under 0.1 ms, they may take 8 times as long.
+      Otherwise the default is AdamW. Below 512 tokens a step, Muon replaces whitened Muon.
+      Refreshes are spaced to add about 3% to the gradient's cost, but a run has at least 16 of
+      them, and they are at least 4 steps apart after the first few.
+    - AdamW's step size is `13η/√inputs` for matrices, and `20η/√inputs` for the head.
+    - If the model has BatchNorm, the weight decay uses `min(6/T, 0.1)` in its formula.
 
     Args:
         batch_size: `B`: the examples, such as images or sequences, of one step over all devices.
@@ -101,7 +106,7 @@ def large_batch_optimizer(
         warmup_steps: The length of the rise.
         decay_steps: The length of the fall. Between the two, the learning rate stays at its peak.
         max_grad_norm: The gradient is first clipped to this norm. The steps do not depend on its
-            scale, so the low default only gives every gradient the same say in the momentum.
+            scale, so the low default only makes all gradients count equally in the momentum.
         exclude: Matrices to treat like vectors.
         stacked: The leaves whose leading axis counts layers or experts.
         axes: `Axes` by glob. In a loop of your own, pass `find_axes(params, loss_fn, batch)`.

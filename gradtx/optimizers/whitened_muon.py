@@ -111,7 +111,8 @@ def scale_by_whitened_muon(
     `m̂` is Adam's first moment. `A` is the covariance of the matrix's inputs, and `B` that of its
     outputs' gradients, both over the tokens of a batch. Each is divided by its trace, and averaged
     with its last value. Then `P = (A + 0.01·mean(diag A))^−¼`, and `Q` likewise from `B`. The
-    result gets the Frobenius norm of `orthogonalise(P m̂ Q)`. It comes to rest as Shampoo's.
+    result gets the Frobenius norm of `orthogonalise(P m̂ Q)`. As in Shampoo, the update shrinks
+    to 0 if the gradient stops.
 
     `data_parallel` measures the covariances by itself. In a loop of your own, call
     `refresh_whitening` every few steps. Until then `P` and `Q` are the identity, and this is Muon.

@@ -42,7 +42,7 @@ def value_and_grad(
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the loss of the whole batch, written as for one
-            device. If `f` gets a key, `loss_fn` gets `key=`.
+            device. If `f` gets a key, `loss_fn` gets `key=`. That is the first device's.
         axis_name: The axis over which the examples are split, or a tuple of them. Inside `pmap` or
             `shard_map` it is required, and `()` says that every device has the whole batch. Under
             plain `jit` it is read from the batch's type on an Explicit mesh, and is "data", or the
