@@ -59,7 +59,7 @@ def large_batch_optimizer(
     | `learning_rate` `η` | `min(0.18/√T, 0.002·√B)` at the peak |
     | `momentum` | `min(1 − 1.6/√T, 0.95)` |
     | `weight_decay` | `min(2.5/T, 0.02)`, divided by the default `η` |
-    | `warmup_steps` | 3% of the run for whitened Muon, 2% for Shampoo, 10% for Muon, 20% for AdamW |
+    | `warmup_steps` | `0.03T` for whitened Muon, `0.02T` Shampoo, `0.1T` Muon, `0.2T` AdamW |
     | `decay_steps` | The rest of the run. The learning rate falls linearly to 0 at step `T` |
 
     In `√T`, `T` is at least 25. Each kind of leaf that `find_axes` shows has its own update rule

@@ -33,7 +33,7 @@ def microbatched(
     The result and its gradient are those of `fn` on the whole batch, random draws included. It
     holds one microbatch's activations at a time, and pays with a second forward pass. Use it where
     you differentiate with plain JAX. `data_parallel` and `value_and_grad` need only `microbatches`.
-    If those have microbatches of their own, and in `dp.evaluate`, this simply calls `fn`.
+    If those have microbatches of their own, and in `dp.evaluate`, this splits no further.
 
     Args:
         fn: `fn(params, batch, **keywords)` returns a tree of arrays. Keywords are passed whole.

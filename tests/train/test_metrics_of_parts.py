@@ -263,7 +263,7 @@ def test_batch_norm_with_no_model_state_needs_loss_per_microbatch(fast):
         y, new = model.apply(variables | {"params": params}, x, mutable=["batch_stats"])
         return jnp.mean(y**4), new
 
-    with pytest.raises(ValueError, match=r"test_metrics_of_parts.py:\d+ takes a statistic"):
+    with pytest.raises(ValueError, match=r"test_metrics_of_parts.py:\d+ computes a statistic"):
         gradtx.value_and_grad(loss_fn, None, 2, has_aux=True)(variables["params"], x)
     function = gradtx.value_and_grad(loss_fn, None, 2, has_aux=True, loss_per_microbatch=True)
     each = [loss_fn(variables["params"], part) for part in (x[::2], x[1::2])]
