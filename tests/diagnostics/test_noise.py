@@ -230,7 +230,7 @@ def test_layers_that_mix_rows_are_measured_only_on_microbatches_of_their_own():
 
 
 def test_a_loss_that_gives_no_example_a_gradient_of_its_own_is_refused():
-    with pytest.raises(ValueError, match="no noise to measure"):
+    with pytest.raises(ValueError, match="no noise between them"):
         gradtx.gradient_noise(lambda w, x: w * x.mean(), 1.0, np.arange(4.0))
 
 

@@ -182,7 +182,7 @@ def test_refresh_whitening_refuses_what_it_cannot_do():
     def refresh(tx, x):
         return gradtx.refresh_whitening(tx, tx.init(PARAMS), PARAMS, loss_fn, x)
 
-    with pytest.raises(ValueError, match="has whitens none of these"):
+    with pytest.raises(ValueError, match="whitens none of these"):
         refresh(gradtx.muon(0.1), ROWS[0])
     with pytest.raises(ValueError, match="inside pmap or shard_map"):
         jax.pmap(functools.partial(refresh, optimizer()))(ROWS[:2])
