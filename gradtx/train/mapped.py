@@ -56,12 +56,12 @@ def as_on_one_device(objective: Objective, comparison: Comparison, inputs: Input
 
 
 def _refuse_differences(objective: Objective, arrays: Sequence[jax.Array]) -> None:
-    """`shard_map` shows a device's own value in its type. With `pmap`, the devices compare sums."""
+    """The devices compare sums of each array, unless its type shows that they all have the same."""
     axes, refuse = objective.mapped_axes, functools.partial(_refuse, objective.caller)
-    if any(varying_axes(x) & set(axes) for x in arrays):
-        refuse()
-    if arrays and not varying_axes(as_varying(jnp.zeros(()), axes)):
-        sums = jnp.stack([_sums(jax.lax.stop_gradient(x)) for x in arrays])
+    if varying_axes(as_varying(jnp.zeros(()), axes)):  # as with `check_vma`
+        arrays = [x for x in arrays if varying_axes(x) & set(axes)]
+    if arrays:
+        sums = jnp.stack([_sums(as_varying(jax.lax.stop_gradient(x), axes)) for x in arrays])
         spread = jax.lax.pmax(sums, axes) - jax.lax.pmin(sums, axes)
         # An accelerator may round differently on each device.
         differ = (spread > 1e-5 * sums[:, :1]).any()

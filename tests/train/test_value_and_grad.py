@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import jax
@@ -213,14 +214,36 @@ def test_a_misspelt_axis_inside_a_mapped_function():
         gradtx.shard_optimizer(gradtx.adam(0.1), "data").init(jnp.ones(4))
 
 
+@contextlib.contextmanager
+def _refused_while_running():
+    with pytest.raises(Exception, match="differs between the devices"):
+        yield
+    # JAX keeps each device's last callback, and `effects_barrier` would raise its error again.
+    _pmapped(lambda x: jax.debug.callback(lambda: None) or x, np.ones(jax.device_count(), "f"))
+    jax.effects_barrier()
+
+
 def test_a_mapped_loss_that_divides_by_its_devices_own_count_is_refused():
     def on_device(w, x):
         count = (x > 0).sum(dtype=float)
         return gradtx.value_and_grad(lambda w, x: (w * x).sum() / count, "data")(w, x)
 
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
-    with pytest.raises(ValueError, match="differs between the devices"):
-        jax.jit(jax.shard_map(on_device, mesh=mesh_of(2), **specs))(1.0, np.ones(4, "f"))
+    step = jax.jit(jax.shard_map(on_device, mesh=mesh_of(2), **specs))
+    np.testing.assert_allclose(step(1.0, np.ones(4, "f")), [2.0, 2.0])  # the counts are equal
+    with _refused_while_running():
+        jax.block_until_ready(step(1.0, np.float32([1, 1, 1, 0])))
+
+
+def test_a_mapped_loss_may_close_over_gathered_weights():
+    @jax.jit
+    @jax.shard_map(mesh=mesh_of(2), in_specs=jax.P("data"), out_specs=jax.P())
+    def step(shard, x):
+        frozen = jax.lax.all_gather(shard, "data", tiled=True)
+        return gradtx.value_and_grad(lambda w, x: jnp.mean(w * (x @ frozen)), "data", 2)(2.0, x)
+
+    frozen, x = np.float32([1, 2]), np.arange(16, dtype="f").reshape(8, 2)
+    np.testing.assert_allclose(step(frozen, x)[1], (x @ frozen).mean(), rtol=1e-6)
 
 
 def _pmapped(step, x):
@@ -251,7 +274,7 @@ def test_pmap_tells_a_devices_own_count_from_its_own_key(new_key):
     x = np.arange(4.0 * jax.device_count(), dtype=np.float32)
     grad = _pmapped(lambda x: step(x, lambda own: jax.lax.psum(own, "data")), x)
     np.testing.assert_allclose(grad, x.sum() / (x > 2).sum(), rtol=1e-6)
-    with pytest.raises(Exception, match="differs between the devices"):
+    with _refused_while_running():
         jax.block_until_ready(_pmapped(lambda x: step(x, lambda own: own), x))
 
 
@@ -300,7 +323,7 @@ def test_pmap_refuses_a_devices_own_count_anywhere(loss_fn):
         own = functools.partial(loss_fn, count=jnp.sum(x > 2, dtype=float))
         return gradtx.value_and_grad(own, "data", has_aux=True)(2.0, x)
 
-    with pytest.raises(Exception, match="differs between the devices"):
+    with _refused_while_running():
         jax.block_until_ready(_pmapped(step, np.arange(4.0 * jax.device_count(), dtype="f")))
 
 
@@ -312,5 +335,5 @@ def test_pmap_refuses_a_closed_over_count_only_if_it_differs_between_the_devices
     x = np.arange(4.0 * jax.device_count(), dtype=np.float32)
     grad = _pmapped(lambda x: step(x, lambda own: jax.lax.psum(own, "data")), x)
     np.testing.assert_allclose(grad, x.sum() / (x > 2).sum(), rtol=1e-6)
-    with pytest.raises(Exception, match="differs between the devices"):
+    with _refused_while_running():
         jax.block_until_ready(_pmapped(lambda x: step(x, lambda own: own), x))
