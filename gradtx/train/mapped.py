@@ -1,6 +1,7 @@
 """Under `pmap` or `shard_map`, whether a loss is written for one device or for the whole batch."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -70,8 +71,9 @@ def _refuse_differences(objective: Objective, arrays: Sequence[jax.Array]) -> No
 
 def _sums(array: jax.Array) -> jax.Array:
     """The sum of the magnitudes, and a sum that also changes with the signs and the order."""
-    x = jnp.atleast_1d(jnp.real(array)).astype(jnp.float32)
-    positions = jax.lax.broadcasted_iota(jnp.float32, x.shape, x.ndim - 1)
+    x = jnp.real(array).astype(jnp.float32)
+    indices = jnp.indices(x.shape, jnp.float32, sparse=True)
+    positions = sum((math.sqrt(axis + 1) * index for axis, index in enumerate(indices)), 0.0)
     return jnp.stack([jnp.abs(x).sum(), (x * jnp.cos(positions)).sum()])
 
 

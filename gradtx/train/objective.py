@@ -18,7 +18,7 @@ from gradtx.tree.shards import MeshAxes, Split, mesh_axes_of, spec_of
 type Terms = dict[str, jax.Array]
 _KEYWORDS = (
     "gradtx calls loss_fn(params, batch). It adds key= and model_state= only if you gave them to "
-    "dp.init, and the entries of loss_args= if you passed that."
+    "dp.init, and the entries of loss_args= if you passed that. evaluate passes no key."
 )
 
 

@@ -178,10 +178,8 @@ def refresh_whitening(
         jax.eval_shape(lambda own: tx.init(widen_tree(own)), params)
     checks.require(
         whitened,
-        (
-            "tx whitens none of these parameters. Pass the optimizer that has "
-            "scale_by_whitened_muon, and parameters that include a matrix."
-        ),
+        "tx whitens none of these parameters. Pass the optimizer that has scale_by_whitened_muon, "
+        "and parameters that include a matrix.",
     )
     objective = Objective(caller=checks.caller(), loss_fn=loss_fn)
     return refreshed(objective, whitened, opt_state, Inputs(params), batch)

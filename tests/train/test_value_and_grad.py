@@ -235,6 +235,15 @@ def test_a_mapped_loss_that_divides_by_its_devices_own_count_is_refused():
         jax.block_until_ready(step(1.0, np.float32([1, 1, 1, 0])))
 
 
+def test_pmap_refuses_a_closed_over_array_whose_rows_are_in_another_order():
+    def step(x):
+        own = jnp.roll(jnp.arange(8.0).reshape(4, 2), jax.lax.axis_index("data"), axis=0)
+        return gradtx.value_and_grad(lambda w, x: w * x.mean() * own[0, 0], "data")(2.0, x)
+
+    with _refused_while_running():
+        jax.block_until_ready(_pmapped(step, np.ones(2 * jax.device_count(), "f")))
+
+
 def test_a_mapped_loss_may_close_over_gathered_weights():
     @jax.jit
     @jax.shard_map(mesh=mesh_of(2), in_specs=jax.P("data"), out_specs=jax.P())
