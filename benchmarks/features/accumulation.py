@@ -27,19 +27,29 @@ def _summed(gradient: Function, params: Any, parts: Any) -> Any:
     return jax.lax.scan(add, optax.tree.zeros_like(params), parts)[0]
 
 
-def _steps(loss: Function, gradient: Function, params: Any, x: jax.Array, **options: Any) -> Pair:
-    dp = gradtx.data_parallel(loss, ADAM, **{"microbatches": PARTS} | options)
+def _steps(
+    loss: Function,
+    gradient: Function,
+    params: Any,
+    x: jax.Array,
+    microbatches: Any = PARTS,
+    tx: Any = None,
+) -> Pair:
+    """Both use `tx` if it is given, and otherwise each library's AdamW."""
+    dp, their_tx = gradtx.data_parallel(loss, tx or ADAM, None, microbatches), tx or THEIR_ADAM
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state: Any, x: jax.Array) -> Any:
-        updates, opt_state = THEIR_ADAM.update(gradient(state[0], x), state[1], state[0])
+        updates, opt_state = their_tx.update(gradient(state[0], x), state[1], state[0])
         return optax.apply_updates(state[0], updates), opt_state
 
     placed = jax.device_put(x, jax.NamedSharding(dp.mesh, jax.P("data")))
     ours = Loop(lambda state: dp.step(state, placed)[0], dp.init(params))
-    first = jax.tree.map(jnp.copy, params), THEIR_ADAM.init(params)
+    first = jax.tree.map(jnp.copy, params), their_tx.init(params)
     theirs = Loop(lambda state: step(state, x), first)
-    check_same_change(params, {"gradtx": ours().params, "by hand": theirs()[0]}, 2e-2)
+    check_same_change(
+        params, {"gradtx": ours().params, "by hand": theirs()[0]}, 0.1 if tx else 2e-2
+    )
     return ours, theirs
 
 
@@ -83,6 +93,15 @@ def _dropless(params: Any, x: jax.Array) -> Pair:
     return _steps(functools.partial(loss, gradtx.per_example(by_expert)), gradient, experts, x)
 
 
+def _narrow_sums(params: Any, x: jax.Array) -> Pair:
+    """Sums in bfloat16 flip the sign of some of Adam's first steps, so the two agree less."""
+
+    def gradient(params: Any, x: jax.Array) -> Any:
+        return optax.tree.scale(1 / PARTS, _summed(jax.grad(loss_fn), params, _parts(x)))
+
+    return _steps(loss_fn, gradient, params, x, tx=gradtx.narrow_moments(ADAM, bits=8))
+
+
 def _automatic(params: Any, x: jax.Array) -> Pair:
     return _steps(loss_fn, jax.grad(loss_fn), params, x, microbatches="auto")
 
@@ -91,5 +110,6 @@ FEATURES = {
     "A masked mean": ("A scan over sums", _masked_mean),
     "A contrastive loss": ("Two scans", _contrastive),
     "A dropless MoE in `per_example`": ("A scan over means", _dropless),
+    "`narrow_moments`": ("The same optimizer, with float32 sums", _narrow_sums),
     '`microbatches="auto"`': ("One microbatch", _automatic),
 }

@@ -113,6 +113,19 @@ def _plan(params: Any, x: jax.Array) -> Pair:
     return lambda: gradtx.data_parallel(loss_fn, ADAM).plan(params, x), by_hand
 
 
+def _grown(params: Any, x: jax.Array) -> Pair:
+    def longer(leaf: jax.Array) -> jax.Array:
+        return jnp.pad(leaf, [(0, 8), (0, 0)]) if leaf.ndim == 2 else jnp.copy(leaf)
+
+    old, new = ADAM.init(params), ADAM.init(jax.tree.map(longer, params))
+    return lambda: gradtx.adopt_state(new, old), lambda: jax.tree.map(longer, old)
+
+
+def _mesh(params: Any, x: jax.Array) -> Pair:
+    axes = ("host", "local")
+    return gradtx.hybrid_mesh, lambda: jax.sharding.Mesh(np.reshape(jax.devices(), (1, -1)), axes)
+
+
 FEATURES = {
     "`value_and_grad`, 4 microbatches": ("`optax.microbatch`", _gradient),
     "`microbatched`": ("`lax.map` and `checkpoint`", _contrastive),
@@ -120,6 +133,8 @@ FEATURES = {
     "`dp.init`": ("Compiling and running Optax's", _first_state),
     "`dp.plan`": ("`memory_analysis` of Optax's step", _plan),
     "`dp.evaluate`": ("A jitted loss on each batch", _evaluation),
+    "`adopt_state`, with grown leaves": ("`jnp.pad`", _grown),
+    "`hybrid_mesh`": ("`Mesh`", _mesh),
     "`minibatches`": ("NumPy's indexing", _batches),
     "`growing_minibatches`": ("NumPy's indexing", _growing_batches),
     "`split_batch`": ("`reshape`", _split),

@@ -18,6 +18,7 @@ from gradtx.precision.quantization import in_full
 from gradtx.tree.shards import with_auto_axes
 
 Shape = tuple[int, ...]
+Widths = tuple[tuple[int, int], ...]
 
 
 def has_grown(was: Shape, now: Shape) -> bool:
@@ -33,19 +34,29 @@ def grown_like(
 ) -> Any:
     """`template`, with `old` as its first rows. `convert` gives a value the template's format."""
     old, shape = jnp.asarray(in_full(old)), jnp.shape(elements(template))
-    widths = [(0, now - was) for was, now in zip(old.shape, shape, strict=True)]
-    pad = functools.partial(jnp.pad, pad_width=widths, mode="maximum" if is_square else "constant")
-    padded = _on_mesh_of(old, pad)(old)
+    widths = tuple((0, now - was) for was, now in zip(old.shape, shape, strict=True))
+    padded = _on_mesh(_with_largest if is_square else _with_zeros, widths, old)
     if is_square:
         return convert(template, padded)
     carried, fresh = in_full(convert(template, padded)), in_full(template)
-
-    def joined(carried: jax.Array, fresh: jax.Array) -> jax.Array:
-        return jnp.where(jnp.pad(jnp.ones(old.shape, bool), widths), carried, fresh)
-
-    return moment_like(template, _on_mesh_of(fresh, joined)(carried, fresh))
+    return moment_like(template, _on_mesh(_joined, widths, fresh, carried))
 
 
-def _on_mesh_of(array: jax.Array, function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_largest(widths: Widths, old: jax.Array) -> jax.Array:
+    return jnp.pad(old, widths, mode="maximum")
+
+
+def _with_zeros(widths: Widths, old: jax.Array) -> jax.Array:
+    return jnp.pad(old, widths)
+
+
+def _joined(widths: Widths, fresh: jax.Array, carried: jax.Array) -> jax.Array:
+    was = [length - added for length, (_, added) in zip(fresh.shape, widths, strict=True)]
+    return jnp.where(jnp.pad(jnp.ones(was, bool), widths), carried, fresh)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_mesh(function: Callable[..., jax.Array], widths: Widths, *arrays: jax.Array) -> jax.Array:
     """On an Explicit mesh, JAX would refuse to pad a sharded axis."""
-    return jax.jit(with_auto_axes(function, jax.typeof(array).sharding.mesh, jax.P()))
+    mesh = jax.typeof(arrays[0]).sharding.mesh
+    return with_auto_axes(functools.partial(function, widths), mesh, jax.P())(*arrays)
