@@ -8,9 +8,8 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 
-import gradtx
 from benchmarks import models
-from benchmarks.parallel import ROUNDS, compared
+from benchmarks.parallel import ROUNDS, by_gradtx, compared
 from benchmarks.timing import Loop, check_same_change, machine, table
 
 MICROBATCHES = 4
@@ -43,18 +42,13 @@ def by_hand(workload: models.Workload, mesh: Mesh) -> Loop:
     )
 
 
-def by_gradtx(workload: models.Workload, mesh: Mesh) -> Loop:
-    sharding: Any = {"shard": "params", "shard_over": "local"}
-    dp = gradtx.data_parallel(workload.loss_fn, gradtx.adamw(1e-3), mesh, MICROBATCHES, **sharding)
-    return Loop(lambda state: dp.step(state, workload.batch)[0], dp.init(workload.params))
-
-
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 4)
     mesh, rows = Mesh(np.reshape(jax.devices()[:4], (2, 2)), AXES), []
     workloads = {"transformer": models.transformer(16), "tiny": models.perceptron(2, 128)}
     for name, workload in workloads.items():
-        ours, theirs = by_gradtx(workload, mesh), by_hand(workload, mesh)
+        ours = by_gradtx(workload, mesh, "params", MICROBATCHES, shard_over="local")
+        theirs = by_hand(workload, mesh)
         check_same_change(workload.params, {"gradtx": ours().params, "by hand": theirs()[0]}, 1e-2)
         rows.append([name, *compared(ours, theirs)])
     print(f"Measured on {machine('flax')}, as 2 × 2 devices, in {ROUNDS} rounds.\n")

@@ -73,8 +73,12 @@ def by_hand(workload: models.Workload, mesh: Mesh, shard: str, microbatches: int
     return Loop(whole_step, jax.device_put(jax.device_get((workload.params, opt_state)), shardings))
 
 
-def by_gradtx(workload: models.Workload, mesh: Mesh, shard: Any, microbatches: int) -> Loop:
-    dp = gradtx.data_parallel(workload.loss_fn, gradtx.adamw(1e-3), mesh, microbatches, shard=shard)
+def by_gradtx(
+    workload: models.Workload, mesh: Mesh, shard: Any, microbatches: int, **options: Any
+) -> Loop:
+    dp = gradtx.data_parallel(
+        workload.loss_fn, gradtx.adamw(1e-3), mesh, microbatches, shard=shard, **options
+    )
     return Loop(lambda state: dp.step(state, workload.batch)[0], dp.init(workload.params))
 
 

@@ -92,7 +92,7 @@ def _with_backward(node: Node, differentiated: set[Value]) -> list[JaxprEqn]:
     return list(derivative(node, inputs, outputs).eqns)
 
 
-def shardings_in(eqn: JaxprEqn) -> list[jax.Array]:
+def shardings_in(eqn: JaxprEqn) -> list[jax.NamedSharding | jax.P]:
     """The shardings and specs that an equation names, at any depth."""
     values = (x for inner in with_nested(eqn) for x in jax.tree.leaves(list(inner.params.values())))
     return [value for value in values if isinstance(getattr(value, "spec", value), jax.P)]

@@ -125,7 +125,7 @@ def data_parallel(
     axes = data_axes(mesh, axis_name)
     checks.require(
         set(over) <= set(axes),
-        (f"shard_over={shard_over!r} is not among the data axes {axes}. Add it to axis_name."),
+        f"shard_over={shard_over!r} is not among the data axes {axes}. Add it to axis_name.",
     )
     by_part = {
         "loss_per_microbatch": loss_per_microbatch,

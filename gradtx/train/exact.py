@@ -133,7 +133,7 @@ class _Tail:
         self.axes = objective.mapped_axes
         self.apply: Apply = bind
         # The loss's terms come first among the outputs, and the model state follows them.
-        self._terms = traces.losses(split.graph)
+        self._term_count = len(split.loss.wanted)
 
     def cotangents(self, scale: Any, totals: list[Any]) -> list[Any]:
         return self._pulled_back(self._split.loss, scale, totals, (), self._split.live)[2]
@@ -150,7 +150,7 @@ class _Tail:
         self, stage: Any, scale: Any, totals: list[Any], weights: Sequence[int], live: Sequence[int]
     ) -> tuple[list[Any], dict[int, Any], list[Any]]:
         split, trained = self._split, self._traces.trained
-        count = len(self._terms)
+        count = self._term_count
 
         def loss(varied: dict[int, Any], chosen: dict[int, Any]) -> tuple[jax.Array, list[Any]]:
             arrays = dict(enumerate(self._arrays)) | {trained[n]: x for n, x in varied.items()}
@@ -170,7 +170,7 @@ class _Tail:
         """The loss's results, from the tail's outputs and the state that the loop carried."""
         split, remaining = self._split, iter(outputs)
         state = jax.tree.leaves(sums.parts.model_state)
-        start = len(self._terms)
+        start = self._term_count
         leaves = [
             state[position - start][0] if position in split.carried else next(remaining)
             for position in range(len(split.graph.outputs))
